@@ -14,7 +14,7 @@ from scipy.ndimage import gaussian_filter
 from scipy.stats import multivariate_normal
 
 import ttcov_nb as tt
-from ttcov_nb.config import Config, SolverConfig
+from ttcov_nb.config import Config
 from ttcov_nb.covariance.covariance import Covariance, DefiniteCovariance, WeightedTerm
 from ttcov_nb.covariance.direct import compute_explained_variances
 from ttcov_nb.covariance.local_variance import _create_neighbor_search
@@ -26,7 +26,7 @@ from ttcov_nb.covariance.whitening import Whitening
 from ttcov_nb.linalg.cholesky import Cholesky
 
 # Treats a grid of 1,440 cells as the default settings treat a much larger one.
-SMALL_LIMITS = SolverConfig(max_dense_size=100, tile_cell_count=100, neighbor_count=250, max_probe_count=16)
+SMALL_LIMITS = Config(max_dense_size=100, tile_cell_count=100, neighbor_count=250, max_probe_count=16)
 
 
 def make_state(shape):
@@ -36,9 +36,7 @@ def make_state(shape):
         "separable": WeightedTerm(0.5, SeparableTerm(identities)),
         "diagonal": WeightedTerm(0.5, DiagonalTerm(np.ones(shape))),
     }
-    return SolverState(
-        DefiniteCovariance(terms, np.ones(shape, bool), Whitening(ones, identities, ones)), SolverConfig()
-    )
+    return SolverState(DefiniteCovariance(terms, np.ones(shape, bool), Whitening(ones, identities, ones)), Config())
 
 
 @pytest.mark.parametrize(
@@ -80,7 +78,7 @@ def test_preconditioner_is_exact_for_a_scaled_separable_term():
     whitening = Whitening(tuple(np.ones(length) for length in shape), eigenvectors, eigenvalues)
     term = ScaledTerm(SeparableTerm(tuple(whitening.roots)), rng.uniform(0.5, 2, shape))
     covariance = DefiniteCovariance({"separable": WeightedTerm(1.0, term)}, np.ones(shape, bool), whitening)
-    state = SolverState(covariance, SolverConfig(max_single_precision_error=0))
+    state = SolverState(covariance, Config(max_single_precision_error=0))
     expected = rng.normal(size=(1, 180))
     actual = state.get_system().solve(expected @ covariance.to_dense(), np.array([[1e-8]]), max_iterations=1)
     assert_allclose(actual, expected, atol=1e-6)
@@ -89,14 +87,14 @@ def test_preconditioner_is_exact_for_a_scaled_separable_term():
 @pytest.mark.parametrize(
     "config",
     [
-        SolverConfig(),
-        SolverConfig(max_dense_size=0, conditioning_rtol=1e-10, calibration_rtol=1e-10, calibration_value_count=1),
+        Config(),
+        Config(max_dense_size=0, conditioning_rtol=1e-10, calibration_rtol=1e-10, calibration_value_count=1),
     ],
 )
 @pytest.mark.parametrize("noise", [0.0, 0.2])
 def test_record_with_a_pattern_for_each_sample_matches_dense_algebra(config, noise):
     X = make_smooth_fields(100, (2, 3, 4))
-    model = fit_with_config(X, Config(solver=config))
+    model = fit_with_config(X, config)
     record = add_gaps(X, 0.3)
     record[10:20] = np.where(np.isnan(record[0]), np.nan, X[10:20])
     record[20] = X[20]
@@ -118,7 +116,7 @@ def make_large_case(is_shuffled):
     X[40, density > np.quantile(density, 0.7)] = np.nan
     if is_shuffled:
         X = X[:, :, rng.permutation(36)][..., rng.permutation(40)]
-    model = fit_with_config(X[:40], Config(solver=SMALL_LIMITS))
+    model = fit_with_config(X[:40], SMALL_LIMITS)
     valid = ~np.isnan(model.mean.ravel())
     return model, valid, model.to_dense()[np.ix_(valid, valid)], X[40]
 
@@ -145,7 +143,7 @@ def test_approximate_std_deep_inside_a_wide_gap_of_a_smooth_field():
     density = gaussian_filter(rng.normal(size=(44, 48)), 3)
     X[40, density > np.quantile(density, 0.7)] = np.nan
     config = replace(SMALL_LIMITS, tile_cell_count=300, neighbor_count=600, max_probe_count=4)
-    model = fit_with_config(X[:40], Config(solver=config))
+    model = fit_with_config(X[:40], config)
     expected = reference.krige(model.to_dense(), model.mean.ravel(), X[40].ravel())[1]
     actual = model.impute(X[40], return_std=True)[1].ravel()
     assert_std_within_documented_error(actual[expected > 0], expected[expected > 0])
@@ -184,7 +182,7 @@ def test_estimated_score_with_gaps_matches_the_exact_one():
 def test_masked_separable_fit_has_an_exact_logdet_above_the_dense_limit():
     X = make_smooth_fields(40, (3, 8, 9))
     X[:, :, :3, :3] = np.nan
-    model = fit_with_config(X, Config(solver=SMALL_LIMITS), method="kronecker")
+    model = fit_with_config(X, SMALL_LIMITS, method="kronecker")
     valid = ~np.isnan(model.mean.ravel())
     expected = np.linalg.slogdet(model.to_dense()[np.ix_(valid, valid)]).logabsdet
     assert model.logdet(return_error=True) == pytest.approx((expected, 0))
@@ -192,21 +190,21 @@ def test_masked_separable_fit_has_an_exact_logdet_above_the_dense_limit():
 
 def test_failed_iteration_is_replaced_by_a_factorization():
     X = make_smooth_fields(30, (2, 15, 20))
-    config = SolverConfig(expected_iterations=1, max_iterations=2)
-    model = fit_with_config(X, Config(solver=config), (1, 1))
+    config = Config(expected_iterations=1, max_iterations=2)
+    model = fit_with_config(X, config, (1, 1))
     deviations = (X[0] - model.mean).ravel()
     expected = deviations @ np.linalg.solve(model.to_dense(), deviations)
     assert np.sum(model.whiten(X[0]) ** 2) == pytest.approx(expected, rel=1e-7)
     assert model.mahalanobis(X[0]) == pytest.approx(expected, rel=1e-7)
     with pytest.raises(tt.ConvergenceError):
-        fit_with_config(X, Config(solver=replace(config, max_dense_size=0)), (1, 1)).mahalanobis(X[0])
+        fit_with_config(X, replace(config, max_dense_size=0), (1, 1)).mahalanobis(X[0])
 
 
 def test_neighbors_are_the_nearest_where_correlations_underflow():
     correlations = np.exp(-((np.subtract.outer(np.arange(400), np.arange(400)) / 10) ** 2) / 2)
     observation = Observation((1, 400, 1), np.r_[:100, 300:400])
     modes = [np.ones((1, 1)), correlations, np.ones((1, 1))]
-    find_neighbors = _create_neighbor_search(modes, observation, SolverConfig(neighbor_count=20))
+    find_neighbors = _create_neighbor_search(modes, observation, Config(neighbor_count=20))
     assert_allclose(find_neighbors(np.arange(100, 200)), np.arange(80, 100))
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from reference import compute_dense_train, compute_relative_error
 
-from ttcov_nb.config import SolverConfig
+from ttcov_nb.config import Config
 from ttcov_nb.covariance.covariance import Covariance, WeightedTerm
 from ttcov_nb.covariance.terms import (
     DiagonalTerm,
@@ -156,7 +156,7 @@ def test_entries_with_tables_too_large_for_one_block():
     assert compute_relative_error(covariance.compute_entries(cells, cells), root @ root.T) < 1e-13
 
 
-@pytest.mark.parametrize("config", [SolverConfig(), SolverConfig(trace_box_cell_count=10, max_dense_norm_size=0)])
+@pytest.mark.parametrize("config", [Config(), Config(trace_box_cell_count=10, max_dense_norm_size=0)])
 def test_partial_trace_and_its_norm_match_the_definition(config):
     covariance, dense = make_covariance((4, 3, 5), is_complex=False, seed=0)
     expected = np.einsum("abcadc->bd", dense.reshape(4, 3, 5, 4, 3, 5))

@@ -12,18 +12,16 @@ from examples import DIMS, fit_with_config, make_dataset, make_smooth_fields
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import compute_relative_error
 
-from ttcov_nb.config import Config, ExecutionConfig
+from ttcov_nb.config import Config
 from ttcov_nb.data.dask_backend import load_array
 
 CELL_COUNT = 3 * 8 * 9
 # With these sizes, small arrays take the code paths of large ones.
 SMALL_TASKS = Config(
-    execution=ExecutionConfig(
-        block_values=4 * CELL_COUNT,
-        max_materialized_values=20 * CELL_COUNT,
-        dask_task_values=8 * CELL_COUNT,
-        dask_batch_values=16 * CELL_COUNT,
-    )
+    block_values=4 * CELL_COUNT,
+    max_materialized_values=20 * CELL_COUNT,
+    dask_task_values=8 * CELL_COUNT,
+    dask_batch_values=16 * CELL_COUNT,
 )
 CHUNKS = [(1, -1, -1, -1), (7, 2, 5, 4), (-1, 1, 4, -1), -1]
 

@@ -7,11 +7,11 @@ from examples import fit_with_config, make_smooth_fields
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import compute_relative_error
 
-from ttcov_nb.config import Config, ExecutionConfig
+from ttcov_nb.config import Config
 from ttcov_nb.data.samples import Samples
 
 X = make_smooth_fields(100, (2, 2, 3))
-SMALL_BLOCKS = ExecutionConfig(block_values=36, max_materialized_values=30 * 12, dask_task_values=100)
+SMALL_BLOCKS = Config(block_values=36, max_materialized_values=30 * 12, dask_task_values=100)
 
 
 def add_seeded_noise(block, positions):
@@ -32,14 +32,14 @@ def test_seeded_step_gives_same_rows_in_every_pass(source, block_values):
 def test_take_selects_rows_and_scales_divisor(rows):
     subset = Samples.from_array(X, divisor=50).take(rows)
     assert_array_equal(subset.to_array(), X[rows])
-    assert_array_equal(subset.positions, np.arange(100)[rows])
+    assert_array_equal(subset.sample_indices, np.arange(100)[rows])
     assert subset.divisor == 10
 
 
 def test_subset_has_evenly_spaced_runs_within_limit():
     subset = Samples.from_array(X, config=SMALL_BLOCKS).take_subset()
-    assert_array_equal(subset.positions.reshape(5, 6), np.add.outer([0, 23, 47, 70, 94], np.arange(6)))
-    assert_array_equal(subset.to_array(), X[subset.positions])
+    assert_array_equal(subset.sample_indices.reshape(5, 6), np.add.outer([0, 23, 47, 70, 94], np.arange(6)))
+    assert_array_equal(subset.to_array(), X[subset.sample_indices])
 
 
 def test_condensed_rows_have_same_second_moments():
@@ -53,7 +53,7 @@ def test_condensed_rows_have_same_second_moments():
 def test_fit_is_independent_of_condensing(method, center):
     samples = make_smooth_fields(1500, (3, 4, 5))
     samples -= samples.mean(axis=2, keepdims=True)
-    no_condensing = Config(execution=ExecutionConfig(max_condensed_cells=0))
+    no_condensing = Config(max_condensed_cells=0)
     actual = fit_with_config(samples, Config(), method=method, center=center)
     expected = fit_with_config(samples, no_condensing, method=method, center=center)
     assert compute_relative_error(actual.to_dense(), expected.to_dense()) < 1e-8

@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ttcov_nb.config import ExecutionConfig
+from ttcov_nb.config import Config
 from ttcov_nb.data.samples import Samples
 from ttcov_nb.data.statistics import CellStatistics, SampleMetadata
 
 SHAPE = (2, 1, 3)
-SMALL_BLOCKS = ExecutionConfig(block_values=1)
+SMALL_BLOCKS = Config(block_values=1)
 
 
 def compute_statistics(X, metadata=None):

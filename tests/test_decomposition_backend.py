@@ -10,15 +10,15 @@ from numpy.testing import assert_allclose
 from reference import compute_relative_error
 
 import ttcov_nb as tt
-from ttcov_nb.config import Config, DecompositionConfig, ExecutionConfig
+from ttcov_nb.config import Config
 from ttcov_nb.data.samples import Samples
 from ttcov_nb.decomposition.backend import MomentBackend, check_rank_cost, is_packing_preferred
 from ttcov_nb.decomposition.hardtth import run_hardtth
 from ttcov_nb.decomposition.pair_initialization import compute_unprojected_vectors
 from ttcov_nb.decomposition.unfolding import Unfolding, compute_leading_basis
 
-DEFAULTS = DecompositionConfig()
-IMPLICIT = DecompositionConfig(max_packed_values=0)
+DEFAULTS = Config()
+IMPLICIT = Config(max_packed_values=0)
 
 # Samples, and ranks at which their singular values have a gap.
 CASES = {
@@ -33,7 +33,7 @@ CASES = {
 
 
 def fit_implicitly(X, *arguments, **settings):
-    return fit_with_config(X, Config(decomposition=replace(IMPLICIT, **settings)), *arguments)
+    return fit_with_config(X, replace(IMPLICIT, **settings), *arguments)
 
 
 def fit_pinned(samples, ranks, n_iter, config):
@@ -86,7 +86,7 @@ def test_pinned_implicit_fit_of_two_modes_matches_packed_fit(phase):
 def test_initialization_from_subset_preserves_accuracy():
     X, truth = tt.simulate.tensor_train(300, (8, 7, 9), (3, 3), seed=0)
     config = replace(IMPLICIT, max_pair_values=2**17)
-    subset_samples = Samples.from_array(X, config=ExecutionConfig(max_materialized_values=X.size // 5))
+    subset_samples = Samples.from_array(X, config=Config(max_materialized_values=X.size // 5))
     from_all = fit_pinned(Samples.from_array(X), (3, 3), 10, config).to_dense()
     from_subset = fit_pinned(subset_samples, (3, 3), 10, config).to_dense()
     assert 0 < compute_relative_error(from_subset, from_all) < 0.1 * compute_relative_error(from_all, truth.to_dense())
@@ -94,8 +94,8 @@ def test_initialization_from_subset_preserves_accuracy():
 
 def test_dask_pair_initialization_matches_in_memory():
     X = CASES["train"][0][:90]
-    execution = ExecutionConfig(max_materialized_values=20 * X[0].size)
-    config = DecompositionConfig(max_pair_values=2**13)
+    execution = Config(max_materialized_values=20 * X[0].size)
+    config = Config(max_pair_values=2**13)
     expected, actual = (
         compute_unprojected_vectors(Samples.from_array(source, config=execution), 0, 2, False, config)
         for source in (X, da.from_array(X, (7, -1, -1, -1)))
@@ -110,7 +110,7 @@ def test_rough_basis_resolves_well_separated_vectors(dtype, lanczos_ratio):
     matrix = rng.normal(size=(300, 500)) + rng.normal(size=(300, 2)) @ rng.normal(size=(2, 500)) / 4
     vectors, values, _ = np.linalg.svd(matrix)
     unfolding = Unfolding(np.hsplit(matrix.astype(dtype), 2), 300, is_approximate=True)
-    basis = compute_leading_basis([unfolding], 4, DecompositionConfig(lanczos_ratio=lanczos_ratio))
+    basis = compute_leading_basis([unfolding], 4, Config(lanczos_ratio=lanczos_ratio))
     assert_allclose(np.abs(basis.vectors[0][:, :2].T @ vectors[:, :2]), np.eye(2), atol=1e-5)
     assert_allclose(basis.get_kept_values(), values[:4], rtol=0.02)
 
@@ -118,7 +118,7 @@ def test_rough_basis_resolves_well_separated_vectors(dtype, lanczos_ratio):
 @pytest.mark.parametrize("scale", [1e-40, 1e40])
 def test_single_precision_steps_are_scale_invariant(scale):
     X = tt.simulate.tensor_train(600, (5, 6, 7), (2, 2), seed=0).samples * scale
-    config = Config(decomposition=IMPLICIT, execution=ExecutionConfig(max_materialized_values=X.size // 4))
+    config = replace(IMPLICIT, max_materialized_values=X.size // 4)
     expected = tt.fit(X, (2, 2), "hardtth", 30).to_dense() / scale**2
     actual = fit_with_config(X, config, (2, 2), "hardtth", 30).to_dense() / scale**2
     assert 1e-12 < compute_relative_error(actual, expected) < 1e-5

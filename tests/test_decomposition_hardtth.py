@@ -11,7 +11,7 @@ from reference import compute_relative_error
 from tensorly.decomposition import partial_tucker
 
 import ttcov_nb as tt
-from ttcov_nb.config import Config, DecompositionConfig
+from ttcov_nb.config import Config
 
 
 def reconstruct_tensor(factors):
@@ -68,8 +68,8 @@ def test_larger_fits_match_reference(shape):
 )
 def test_block_lanczos_fit_matches_reference(X, ranks):
     expected = compute_reference_estimate(reference.compute_sample_covariance(X), X.shape[1:], ranks, 1)
-    by_lanczos = fit_with_config(X, Config(decomposition=DecompositionConfig(lanczos_ratio=30)), ranks, "hardtth", 1)
-    by_gram = fit_with_config(X, Config(decomposition=DecompositionConfig(lanczos_ratio=10**6)), ranks, "hardtth", 1)
+    by_lanczos = fit_with_config(X, Config(lanczos_ratio=30), ranks, "hardtth", 1)
+    by_gram = fit_with_config(X, Config(lanczos_ratio=10**6), ranks, "hardtth", 1)
     assert compute_relative_error(by_lanczos.to_dense(), expected) < 1e-8
     # Had Lanczos iteration not run or not converged, both fits would have made the same computation.
     assert not np.array_equal(by_lanczos.to_dense(), by_gram.to_dense())

@@ -8,11 +8,11 @@ from numpy.testing import assert_allclose
 from scipy.linalg import subspace_angles
 
 import ttcov_nb as tt
-from ttcov_nb.config import Config, DecompositionConfig
+from ttcov_nb.config import Config
 
 SHAPE = (5, 6, 7)
 X, TRUTH = tt.simulate.tensor_train(3000, SHAPE, (2, 3), seed=0)
-MOMENT_CONFIGS = {"packed": Config(), "implicit": Config(decomposition=DecompositionConfig(max_packed_values=0))}
+MOMENT_CONFIGS = {"packed": Config(), "implicit": Config(max_packed_values=0)}
 
 
 @pytest.mark.parametrize("method", ["hardtth", "regularized"])

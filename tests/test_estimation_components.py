@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from reference import compute_relative_error, compute_sample_covariance
 
 import ttcov_nb as tt
-from ttcov_nb.estimation.components import compute_principal_rows
+from ttcov_nb.estimation.default.components import compute_principal_rows
 
 
 @pytest.mark.parametrize("factor_count", [1, 3, 8])

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 from reference import compute_relative_error
 
 import ttcov_nb as tt
-from ttcov_nb.config import Config, FitConfig
+from ttcov_nb.config import Config
 from ttcov_nb.data.statistics import SampleMetadata
 from ttcov_nb.estimation.splitting import split_folds
 
@@ -53,13 +53,13 @@ def test_selected_ranks_outscore_lower_given_ranks(given_ranks):
     assert scores[selected.ranks] > scores[given_ranks]
     gains = selected.diagnostics.screen
     J, K = selected.ranks
-    assert gains[J - 1, K - 1] == pytest.approx(gains.max(), abs=FitConfig().rank_gain_tolerance)
+    assert gains[J - 1, K - 1] == pytest.approx(gains.max(), abs=Config().rank_gain_tolerance)
 
 
 def test_search_is_limited_by_its_cost():
     X = tt.simulate.tensor_train(300, (5, 4, 6), (3, 4), seed=0).samples
     assert tt.fit(X).diagnostics.screen.shape == (12, 12)
-    limited = fit_with_config(X, Config(fit=FitConfig(max_search_flops=0, min_search_rank=2)))
+    limited = fit_with_config(X, Config(max_search_flops=0, min_search_rank=2))
     assert limited.diagnostics.screen.shape == (2, 2)
     assert limited.ranks == (2, 2)
 
@@ -79,10 +79,10 @@ def test_separable_score_matches_kronecker_fits_to_each_fold():
     # The mean of all 400 samples has less error than that of a fold's 320.
     deviation_scale = ((1 + 1 / 400) / (1 + 1 / 320)) ** 0.5
     scores = []
-    for is_test in split_folds(np.arange(400), SampleMetadata.create_uniform(400, True), FitConfig()):
+    for is_test in split_folds(np.arange(400), SampleMetadata.create_uniform(400, True), Config()):
         model = tt.fit(X[~is_test], method="kronecker")
         scores.append(model.score(model.mean + deviation_scale * (X[is_test] - model.mean)) / 60)
-    model = fit_with_config(X, Config(fit=FitConfig(max_all_folds_values=X.size + 1)))
+    model = fit_with_config(X, Config(max_all_folds_values=X.size + 1))
     assert model.diagnostics.separable_score == pytest.approx(np.mean(scores), abs=1e-3)
 
 

@@ -9,14 +9,14 @@ import ttcov_nb as tt
 from ttcov_nb.config import DEFAULT_CONFIG
 from ttcov_nb.data.samples import Samples
 from ttcov_nb.data.statistics import SampleMetadata
-from ttcov_nb.estimation.cross_validation import cross_validate
+from ttcov_nb.estimation.default.cross_validation import cross_validate
 from ttcov_nb.estimation.measurement import measure_samples
 from ttcov_nb.estimation.preprocessing import preprocess_samples
 
 
 def fit_last_fold(X):
     measured = measure_samples(Samples.from_array(X), SampleMetadata.create_uniform(len(X), center=True))
-    data = preprocess_samples(measured, True, DEFAULT_CONFIG.fit)
+    data = preprocess_samples(measured, True, DEFAULT_CONFIG)
     return cross_validate(data, DEFAULT_CONFIG).fits[0]
 
 
@@ -33,7 +33,7 @@ def test_fold_fit_is_independent_of_its_held_out_samples(missing_values):
     actual = fit_last_fold(changed)
 
     assert not np.allclose(actual.fold.test, expected.fold.test, equal_nan=True)
-    assert_array_equal(actual.fold.training.rows.positions, np.arange(40))
+    assert_array_equal(actual.fold.training.rows.sample_indices, np.arange(40))
     assert_array_equal(actual.fold.training.rows.to_array(), expected.fold.training.rows.to_array())
     assert_array_equal(actual.fold.training.variance_bounds, expected.fold.training.variance_bounds)
     assert_array_equal(actual.fitted.whitening.scales, expected.fitted.whitening.scales)

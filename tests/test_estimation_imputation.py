@@ -8,13 +8,14 @@ from numpy.testing import assert_allclose
 from reference import compute_relative_error
 
 import ttcov_nb as tt
-from ttcov_nb.config import FitConfig, ImputationConfig
+from ttcov_nb.config import Config
+from ttcov_nb.config.fit import ImputationSettings
 from ttcov_nb.data.samples import Samples
 from ttcov_nb.data.statistics import SampleMetadata
-from ttcov_nb.estimation.imputation import draw_missing_values
-from ttcov_nb.estimation.kronecker import fit_kronecker
 from ttcov_nb.estimation.measurement import measure_samples
 from ttcov_nb.estimation.options import METHODS
+from ttcov_nb.estimation.separable.estimator import fit_kronecker
+from ttcov_nb.estimation.separable.imputation import draw_missing_values
 
 
 @pytest.mark.parametrize(("method", "ranks"), [("regularized", "auto"), ("hardtth", (3, 3)), ("kronecker", "auto")])
@@ -59,7 +60,7 @@ def test_masked_fit_is_more_accurate_than_zero_filled_fit(method):
 def test_draws_follow_conditional_distribution():
     X = make_smooth_fields(40, (3, 4, 5))
     measured = measure_samples(Samples.from_array(X), SampleMetadata.create_uniform(40, center=True))
-    covariance = fit_kronecker(measured, FitConfig()).covariance
+    covariance = fit_kronecker(measured, Config()).covariance
     support = np.ones((3, 4, 5), bool)
     support[:, 0, :2] = False
     deviations = X[:3] - X.mean(axis=0)
@@ -67,7 +68,7 @@ def test_draws_follow_conditional_distribution():
     deviations[1, 2, 3, 1:] = np.nan
     draw_count = 3000
     copies = Samples.from_array(np.repeat(deviations, draw_count, axis=0))
-    completed = draw_missing_values(copies, covariance.whitening, support, np.ones(len(copies)), ImputationConfig())
+    completed = draw_missing_values(copies, covariance.whitening, support, np.ones(len(copies)), ImputationSettings())
     for sample, draws in zip(np.where(support, deviations, np.nan), completed.to_array().reshape(3, draw_count, 60)):
         mean, std = reference.krige(covariance.to_dense(), np.zeros(60), sample.ravel())
         assert np.all(np.abs(draws.mean(axis=0) - mean) <= 4 * std / draw_count**0.5 + 1e-10)

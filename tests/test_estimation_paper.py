@@ -9,9 +9,9 @@ from reference import compute_relative_error
 import ttcov_nb as tt
 from ttcov_nb.data.samples import Samples
 from ttcov_nb.decomposition.backend import MomentBackend
-from ttcov_nb.estimation.grid_search import descend_grid
 from ttcov_nb.estimation.options import Options
-from ttcov_nb.estimation.paper import PaperEstimators
+from ttcov_nb.estimation.paper.estimator import PaperEstimators
+from ttcov_nb.estimation.paper.selection import descend_grid
 
 
 def test_selected_prls_penalties_are_near_optimal():

@@ -9,7 +9,7 @@ from examples import add_clouds, add_gaps, fit_with_config, make_factor_samples,
 from reference import compute_relative_error
 
 import ttcov_nb as tt
-from ttcov_nb.config import Config, ExecutionConfig, FitConfig
+from ttcov_nb.config import Config
 
 X = make_local_fields(500)
 TRAINING = X[:80]
@@ -82,12 +82,12 @@ def test_cell_observed_only_outside_subset_keeps_its_correlation():
     samples[:, 0] = 0.9 * samples[:, 1] + 0.19**0.5 * samples[:, 0]
     samples[:500, 0] = np.nan
     samples[900:, 0] = np.nan
-    config = Config(execution=ExecutionConfig(max_materialized_values=samples.size // 5))
+    config = Config(max_materialized_values=samples.size // 5)
     assert fit_with_config(samples, config).correlation_with((0, 5))[1, 5] > 0.8
 
 
 def test_redrawing_stops_at_convergence_and_skips_fixed_mask():
-    assert 1 <= fit_gappy_samples(add_gaps, 0.3).diagnostics.redraw_rounds < FitConfig().max_redraw_rounds
+    assert 1 <= fit_gappy_samples(add_gaps, 0.3).diagnostics.redraw_rounds < Config().max_redraw_rounds
     masked = TRAINING.copy()
     masked[:, :, :3, :4] = np.nan
     assert tt.fit(masked).diagnostics.redraw_rounds == 0

@@ -23,7 +23,7 @@ from sklearn.covariance import EmpiricalCovariance, LedoitWolf
 from threadpoolctl import threadpool_limits
 
 import ttcov_nb as tt
-from ttcov_nb.config import Config, ExecutionConfig, FitConfig
+from ttcov_nb.config import Config
 from ttcov_nb.runtime import memory
 
 REFERENCE_SAMPLES = {
@@ -58,8 +58,8 @@ def test_each_term_matches_dense_reference(term_name):
     X = REFERENCE_SAMPLES["train"]
     if term_name != "train":
         X = make_local_fields(150, (3, 7, 8)) * np.exp(0.4 * np.random.default_rng(1).normal(size=(3, 7, 8)))
-    fit_config = FitConfig(min_training_samples=len(X), default_weights=((term_name, 1.0),), variance_tail=1e-15)
-    model = fit_with_config(X, Config(fit=fit_config), (2, 3), robust=False)
+    fit_config = Config(min_training_samples=len(X), default_weights=((term_name, 1.0),), variance_tail=1e-15)
+    model = fit_with_config(X, fit_config, (2, 3), robust=False)
     assert list(model.diagnostics.variance_shares) == [term_name]
     expected = reference_default.fit_terms(X, fit_config.cell_power, 0, (2, 3))[term_name]
     assert compute_relative_error(model.to_dense(), expected) < 0.02
@@ -148,8 +148,8 @@ def test_estimate_is_independent_of_threads_and_available_memory(gap_fraction, m
 
 def test_single_precision_fit_matches_double_precision():
     X = make_smooth_fields(100, (4, 19, 20))
-    single = fit_with_config(X, Config(fit=FitConfig(min_single_precision_values=0)), (3, 4))
-    double = fit_with_config(X, Config(fit=FitConfig(min_single_precision_values=2**62)), (3, 4))
+    single = fit_with_config(X, Config(min_single_precision_values=0), (3, 4))
+    double = fit_with_config(X, Config(min_single_precision_values=2**62), (3, 4))
     assert 0 < abs(single.diagnostics.score - double.diagnostics.score) < 1e-3
     assert compute_relative_error(single.to_dense(), double.to_dense()) < 1e-4
 
@@ -244,7 +244,7 @@ def test_tensor_train_estimate_is_far_more_accurate_than_sample_covariance(sampl
 
 def test_selection_on_subset_raises_error_by_under_5_percent():
     X, truth = tt.simulate.tensor_train(2000, (6, 6, 6), (3, 3), seed=0)
-    subset_model = fit_with_config(X, Config(execution=ExecutionConfig(max_materialized_values=X.size // 3)))
+    subset_model = fit_with_config(X, Config(max_materialized_values=X.size // 3))
     assert compute_fit_error(subset_model, truth) < 1.05 * compute_fit_error(tt.fit(X), truth)
 
 

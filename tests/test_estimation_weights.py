@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from scipy.optimize import LinearConstraint, approx_fprime, minimize
 
 import ttcov_nb as tt
-from ttcov_nb.config import FitConfig
-from ttcov_nb.estimation.likelihood import Box, compute_score, evaluate_objective
-from ttcov_nb.estimation.weights import Constraints, optimize_weights
+from ttcov_nb.config import Config
+from ttcov_nb.estimation.default.likelihood import Box, compute_score, evaluate_objective
+from ttcov_nb.estimation.default.weights import Constraints, optimize_weights
 
 LAGS = np.abs(np.subtract.outer(np.arange(12), np.arange(12)))
 TERMS = np.array([np.eye(12), np.ones((12, 12)), 0.8**LAGS])  # Each has unit variances.
 TRUE_WEIGHTS = np.array([0.3, 0.0, 2.0])
-PRECISE_CONFIG = FitConfig(deviance_tolerance=1e-6)
+PRECISE_CONFIG = Config(deviance_tolerance=1e-6)
 
 
 def draw_test_samples(gap_fraction):
@@ -98,7 +98,7 @@ def test_singular_terms_give_finite_weights(term_ranks, is_duplicated, test_scal
     ratios = np.trace(terms, axis1=1, axis2=2) / 8
     constraints = Constraints(np.ones(len(terms), bool), np.zeros(len(terms)), ratios, (0.75, 1.25))
     initial_weights = np.ones(len(terms)) / ratios.sum()
-    weights = optimize_weights([create_box(terms, test)], initial_weights, constraints, FitConfig())
+    weights = optimize_weights([create_box(terms, test)], initial_weights, constraints, Config())
     assert np.isfinite(weights).all()
     assert weights.min() >= 0
 

@@ -1,6 +1,7 @@
-"""Files of formats 1 and 2, each with the dense covariance that its release computed.
+"""Files of formats 1 to 3, each with the dense covariance that its release computed.
 
-Release 0.2.0 wrote model_v2.nc from `make_format_2_samples`, with FORMAT_2_OPTIONS.
+Release 0.2.0 wrote model_v2.nc from `make_format_2_samples`, with FORMAT_2_OPTIONS. Release 0.3.1 wrote model_v3.nc
+from the same samples with one extreme value, at ranks (2, 2).
 """
 
 import pickle
@@ -36,7 +37,7 @@ def to_rows(data, cell_count):
     return np.asarray(data).reshape(-1, cell_count)
 
 
-@pytest.fixture(params=[1, 2], ids=["format 1", "format 2"])
+@pytest.fixture(params=[1, 2, 3], ids=["format 1", "format 2", "format 3"])
 def version(request):
     return request.param
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ttcov_nb.config import SolverConfig
+from ttcov_nb.config import Config
 from ttcov_nb.linalg.krylov import ConvergenceError, apply_inverse_root, solve_conjugate_gradients
 from ttcov_nb.linalg.positive import IdentityPlusLowRank, estimate_log_quadratic_forms
 
@@ -63,7 +63,7 @@ def test_inverse_root_matches_the_eigendecomposition():
 
 def test_log_quadratic_forms_match_the_eigendecomposition():
     probes = ROWS[[0, 2]]
-    actual = estimate_log_quadratic_forms(apply_matrix, probes, SolverConfig(quadrature_tolerance=1e-9))
+    actual = estimate_log_quadratic_forms(apply_matrix, probes, Config(quadrature_tolerance=1e-9))
     assert_allclose(actual, np.vecdot(probes, apply_function(np.log, probes)), atol=1e-6)
 
 

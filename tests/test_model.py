@@ -13,14 +13,12 @@ from reference import compute_relative_error
 from scipy.stats import multivariate_normal
 
 import ttcov_nb as tt
-from ttcov_nb.config import Config, SolverConfig
+from ttcov_nb.config import Config
 
 SHAPE = (3, 5, 7)
 SOLVER_CONFIGS = {
-    "dense": SolverConfig(),
-    "iterative": SolverConfig(
-        max_dense_size=0, conditioning_rtol=1e-10, calibration_rtol=1e-10, calibration_value_count=1
-    ),
+    "dense": Config(),
+    "iterative": Config(max_dense_size=0, conditioning_rtol=1e-10, calibration_rtol=1e-10, calibration_value_count=1),
 }
 
 
@@ -55,7 +53,7 @@ CASES = {
 @cache
 def fit_and_pickle(name, solver_name):
     make_samples, ranks, method = CASES[name]
-    return pickle.dumps(fit_with_config(make_samples(), Config(solver=SOLVER_CONFIGS[solver_name]), ranks, method))
+    return pickle.dumps(fit_with_config(make_samples(), SOLVER_CONFIGS[solver_name], ranks, method))
 
 
 def load_model(name, solver_name="dense"):
@@ -183,7 +181,7 @@ def test_impute_is_kriging(case, noise):
 def test_kriging_converges_after_an_outlying_sample():
     X = tt.simulate.tensor_train(60, (8, 14, 14), (3, 3), seed=0).samples
     X[3] *= 100
-    model = fit_with_config(X, Config(solver=SOLVER_CONFIGS["iterative"]), (2, 2))
+    model = fit_with_config(X, SOLVER_CONFIGS["iterative"], (2, 2))
     x = np.where(np.random.default_rng(2).random(X.shape[1:]) < 0.1, np.nan, X[0])
     expected = reference.krige(model.to_dense(), model.mean.ravel(), x.ravel(), 0.0)[0]
     assert compute_relative_error(model.impute(x).ravel(), expected) < 1e-7
@@ -230,7 +228,7 @@ def test_batch_axes_are_kept():
 @with_each_solver
 def test_indefinite_estimate_raises(operation, solver_name):
     X = make_smooth_fields(8, SHAPE)
-    model = fit_with_config(X, Config(solver=SOLVER_CONFIGS[solver_name]), (4, 4), "hardtth")
+    model = fit_with_config(X, SOLVER_CONFIGS[solver_name], (4, 4), "hardtth")
     smallest = np.linalg.eigvalsh(model.to_dense())[0]
     assert smallest < 0
     with pytest.raises(tt.NotPositiveDefiniteError, match=rf"{smallest:.4g}.*regularized"):
@@ -244,7 +242,7 @@ def test_singular_estimate_raises():
 
 
 def test_iteration_limit_raises_convergence_error():
-    config = Config(solver=SolverConfig(max_dense_size=0, max_iterations=3))
+    config = Config(max_dense_size=0, max_iterations=3)
     model = fit_with_config(make_smooth_fields(40, SHAPE), config)
     for operation in (model.solve, model.whiten):
         with pytest.raises(tt.ConvergenceError, match="max_iterations=3"):
@@ -294,7 +292,7 @@ def test_complex_operations_match_dense_algebra(defect, solver_name):
         samples[:, :, :2, :3] = np.nan
     if defect == "lost rank":
         samples[..., 0] = 1j * samples[..., 1] - samples[..., 2]
-    model = fit_with_config(samples[:35], Config(solver=SOLVER_CONFIGS[solver_name]))
+    model = fit_with_config(samples[:35], SOLVER_CONFIGS[solver_name])
     x = samples[35:]
     valid = ~np.isnan(model.mean.ravel())
     C = model.to_dense()[np.ix_(valid, valid)]
@@ -337,7 +335,7 @@ def test_rank_deficient_mode_gives_the_pseudo_inverse(method, is_masked, solver_
     X = complete.copy()
     if is_masked:
         X[:, 0, :, 0] = np.nan
-    model = fit_with_config(X, Config(solver=SOLVER_CONFIGS[solver_name]), method=method)
+    model = fit_with_config(X, SOLVER_CONFIGS[solver_name], method=method)
     valid = ~np.isnan(model.mean.ravel())
     dense = model.to_dense()[np.ix_(valid, valid)]
     null_count = 11 if is_masked else 12
@@ -361,7 +359,7 @@ def test_rank_deficient_mode_gives_the_pseudo_inverse(method, is_masked, solver_
 def test_extreme_value_leaves_operations_exact(extreme_value, solver_name):
     X = make_smooth_fields(100, SHAPE)
     X[3, 1, 2, 3] = extreme_value
-    model = fit_with_config(X, Config(solver=SOLVER_CONFIGS[solver_name]))
+    model = fit_with_config(X, SOLVER_CONFIGS[solver_name])
     dense = model.to_dense()
     assert dense.max() > extreme_value**2 / 200
     std = np.sqrt(dense.diagonal())

@@ -24,14 +24,12 @@ from reference import compute_relative_error
 from scipy.sparse.linalg import aslinearoperator
 
 import ttcov_nb as tt
-from ttcov_nb.config import Config, SolverConfig
+from ttcov_nb.config import Config
 
 SHAPE = (2, 7, 8)
 SOLVER_CONFIGS = {
-    "dense": SolverConfig(),
-    "iterative": SolverConfig(
-        max_dense_size=0, conditioning_rtol=1e-10, calibration_rtol=1e-10, calibration_value_count=1
-    ),
+    "dense": Config(),
+    "iterative": Config(max_dense_size=0, conditioning_rtol=1e-10, calibration_rtol=1e-10, calibration_value_count=1),
 }
 
 
@@ -53,7 +51,7 @@ CASES = {
 @cache
 def fit_case(name, solver_name="dense"):
     make_samples, ranks, method = CASES[name]
-    return fit_with_config(make_samples(), Config(solver=SOLVER_CONFIGS[solver_name]), ranks, method)
+    return fit_with_config(make_samples(), SOLVER_CONFIGS[solver_name], ranks, method)
 
 
 @pytest.fixture

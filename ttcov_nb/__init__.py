@@ -7,7 +7,7 @@ from . import accessor, kernels, simulate  # noqa: F401
 from .api import fit, fit_covariance, load
 from .assembly import from_factors
 from .covariance.definite import NotPositiveDefiniteError
-from .diagnostics import Diagnostics
+from .diagnostics.diagnostics import Diagnostics
 from .eofs import EOFs
 from .factorization import decompose, hardtth
 from .linalg.krylov import ConvergenceError

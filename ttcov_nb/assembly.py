@@ -10,7 +10,8 @@ import xarray as xr
 from .covariance.covariance import TrainCovariance
 from .decomposition.train import TensorTrain
 from .estimation.estimate import Estimate, FitReport
-from .labeled.array_layout import Layout, to_numeric_array
+from .labeled.array_layout import Layout
+from .labeled.arrays import to_numeric_array
 from .labeled.layout import LabeledLayout
 from .labeled.stacking import VARIABLE, Dims
 from .linalg.elementwise import to_double

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .config import ExecutionConfig
+from .config import Config
 from .covariance.covariance import Covariance
 from .covariance.gaussian import Gaussian
 from .labeled.array_layout import Layout, Quantity
@@ -124,7 +124,7 @@ def compute_eofs(
     count: int,
     weights: Array,
     degrees_of_freedom: float,
-    config: ExecutionConfig,
+    config: Config,
 ) -> EOFs:
     """Compute ``count`` EOFs of ``weights * x``. ``degrees_of_freedom`` is 0 if it is unknown."""
     covariance = gaussian.covariance

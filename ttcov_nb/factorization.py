@@ -8,7 +8,7 @@ import numpy as np
 from .decomposition.block_tensor import BlockTensor
 from .decomposition.methods import PAPER_METHODS, Parameters
 from .estimation.options import Penalty
-from .labeled.array_layout import to_numeric_array
+from .labeled.arrays import to_numeric_array
 from .linalg.elementwise import to_double
 from .runtime import Array
 from .runtime.blas import limit_blas_threads

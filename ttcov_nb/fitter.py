@@ -5,7 +5,7 @@ from typing import Any
 
 from .config import DEFAULT_CONFIG, Config
 from .data.samples import Samples
-from .estimation.caching import Cache
+from .estimation.estimate import Cache
 from .estimation.metadata import create_metadata
 from .estimation.methods import FitRequest, estimate_covariance
 from .estimation.options import Options, Penalty, RankSpec
@@ -39,7 +39,7 @@ class Fitter:
                 f"a covariance needs at least 2 samples and a cell; got {len(samples)} of shape "
                 f"{layout.feature_shape}. Check that the sample axis is the right one"
             )
-        self._samples = Samples.from_array(samples, config=config.execution)
+        self._samples = Samples.from_array(samples, config=config)
         self._metadata = create_metadata(len(samples), bool(center), groups, sample_weight, classes)
         self._layout = layout
         self._robust = bool(robust)

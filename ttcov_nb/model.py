@@ -13,14 +13,15 @@ from .config import DEFAULT_CONFIG, Config
 from .covariance.definite import create_indefinite_error
 from .covariance.gaussian import Gaussian
 from .data.samples import Samples
-from .diagnostics import Diagnostics
+from .diagnostics.diagnostics import Diagnostics
+from .diagnostics.summary import format_html, format_text, get_summary_lines
 from .eofs import EOFs, compute_eofs
 from .estimation.estimate import Estimate, take_marginal
-from .estimation.refit import refit_estimate
-from .estimation.resampling import estimate_sampling_error
+from .estimation.refit import estimate_sampling_error, refit_estimate
 from .factorization import Factors
 from .io import netcdf, storage
-from .labeled.array_layout import Layout, Quantity, check_variances
+from .labeled.array_layout import Layout, Quantity
+from .labeled.arrays import check_variances
 from .linalg.elementwise import to_double
 from .linalg.positive import LogDeterminant
 from .posterior import Posterior, run_operation
@@ -28,7 +29,6 @@ from .runtime import Array, Ranks
 from .runtime.blas import limit_blas_threads
 from .runtime.memory import require_memory
 from .runtime.progress import show_progress
-from .summary import format_html, format_text, get_summary_lines
 from .validation import check_count
 lazy from .plot import ModelPlots
 
@@ -86,7 +86,7 @@ class Model:
 
     @cached_property
     def _gaussian(self) -> Gaussian:
-        return Gaussian(self._estimate.covariance, self._estimate.mean, self._config.solver)
+        return Gaussian(self._estimate.covariance, self._estimate.mean, self._config)
 
     def _get_definite_gaussian(self) -> Gaussian:
         """Raises NotPositiveDefiniteError now, and not when a lazy result is computed."""
@@ -115,7 +115,7 @@ class Model:
     @cached_property
     def diagnostics(self) -> Diagnostics:
         """What was chosen and why."""
-        return Diagnostics(self._estimate, self._layout, self._config.solver)
+        return Diagnostics(self._estimate, self._layout, self._config)
 
     @property
     def plot(self) -> ModelPlots:
@@ -396,8 +396,8 @@ class Model:
         if not factors.any():
             raise ValueError("no cell that varies has a weight above zero, so there are no EOFs")
         count = check_count(k, "k", 1)
-        freedom = self._estimate.report.n_effective
-        return compute_eofs(self._gaussian, self._layout, count, factors, freedom, self._config.execution)
+        degrees_of_freedom = self._estimate.report.n_effective
+        return compute_eofs(self._gaussian, self._layout, count, factors, degrees_of_freedom, self._config)
 
     @run_operation()
     def sampling_error(
@@ -420,7 +420,7 @@ class Model:
         """
         options = {"groups": groups, "sample_weight": sample_weight, "classes": classes}
         sample_options = self._layout.read_sample_options(data, options)
-        samples = Samples.from_array(self._layout.read_samples(data), config=self._config.execution)
+        samples = Samples.from_array(self._layout.read_samples(data), config=self._config)
         repeat_count = check_count(repeats, "repeats", 1)
         return estimate_sampling_error(self._estimate, samples, sample_options, repeat_count, self._config)
 

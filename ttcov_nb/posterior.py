@@ -10,7 +10,8 @@ import numpy as np
 from .covariance.conditioning import Conditional
 from .covariance.gaussian import Gaussian
 from .covariance.observation import Observation, ObservationPatterns, extract_sparse_matrix
-from .labeled.array_layout import Layout, ObservedData, Quantity, check_variances
+from .labeled.array_layout import Layout, ObservedData, Quantity
+from .labeled.arrays import check_variances
 from .linalg.kronecker import compute_inner_products
 from .runtime import Array
 from .runtime.blas import limit_blas_threads

@@ -5,12 +5,12 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ttcov_nb.diagnostics.summary import format_html
 from ttcov_nb.eofs import EOFs
 from ttcov_nb.linalg.krylov import ConvergenceError
 from ttcov_nb.plot import decomposition, maps, ranks, trust, verdict
 from ttcov_nb.plot.grid import MapView
 from ttcov_nb.plot.style import Drawing
-from ttcov_nb.summary import format_html
 
 from .markup import TextStyle, format_paragraph
 from .session import UNRANKED_METHODS, FitResult
@@ -104,7 +104,7 @@ class FitPanels:
         raise ValueError(f"name must be one of {PANELS}, got {name!r}")
 
     def _create_trust_content(self) -> PanelContent:
-        text, passed = verdict.judge_fit(self._grid, self._distances)
+        text, passed = verdict.check_calibration(self._grid, self._distances)
         html = f"<b>{format_paragraph(text, _VERDICT_STYLES[passed])}</b>"
         outliers = self._model.diagnostics.outliers
         if len(outliers):

@@ -1,31 +1,16 @@
-"""Every setting that changes a result or selects an algorithm. Users never set them; tests pass them in."""
+"""The thresholds, tolerances and size limits of the estimators and solvers. Only tests change them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from .decomposition import DecompositionConfig
-from .execution import ExecutionConfig
-from .fit import FitConfig, ImputationConfig
-from .solver import SolverConfig
-
-__all__ = [
-    "DEFAULT_CONFIG",
-    "Config",
-    "DecompositionConfig",
-    "ExecutionConfig",
-    "FitConfig",
-    "ImputationConfig",
-    "SolverConfig",
-]
+from .decomposition import DecompositionSettings
+from .execution import ExecutionSettings
+from .fit import FitSettings
+from .solver import SolverSettings
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(FitSettings, DecompositionSettings, SolverSettings, ExecutionSettings):
     """The settings of one fit, and of the model that it returns."""
-
-    fit: FitConfig = field(default_factory=FitConfig)
-    decomposition: DecompositionConfig = field(default_factory=DecompositionConfig)
-    solver: SolverConfig = field(default_factory=SolverConfig)
-    execution: ExecutionConfig = field(default_factory=ExecutionConfig)
 
 
 DEFAULT_CONFIG = Config()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class DecompositionConfig:
+class DecompositionSettings:
     """Settings of the paper's estimators and their second moments. Sizes count float64 values."""
 
     # The choice between packed and implicit moments. Available memory never affects it.
@@ -58,7 +58,7 @@ class DecompositionConfig:
     """Steps on the partial trace that initialize a basis whose first factor is pinned to the identity."""
     early_subspace_change: float = 0.1
     """While a step changes the basis by more than this fraction, its first pass uses a subset of the samples."""
-    min_spare_singular_value: float = 0.3
+    min_oversampled_singular_value: float = 0.3
     """Relative to the smallest kept singular value. Below this, the next vector is not iterated."""
 
     # Rank rules and diagnostics.

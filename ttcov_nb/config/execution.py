@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class ExecutionConfig:
+class ExecutionSettings:
     """Settings of how samples are blocked, stored and read from dask, and of the EOF iteration.
 
     A size in values counts array elements, which are processed in double precision.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class ImputationConfig:
+class ImputationSettings:
     """Settings of stochastic EM under a separable model."""
 
     error_reduction: float = 0.01
@@ -23,7 +23,7 @@ class ImputationConfig:
 
 
 @dataclass(frozen=True)
-class FitConfig:
+class FitSettings:
     """Settings of the default and separable estimators, in the order of the steps that use them."""
 
     # Precision
@@ -56,9 +56,9 @@ class FitConfig:
 
     initial_nugget: float = 0.03
     """Gaps are drawn with white noise added, which starts at this fraction of the variance and is then fitted."""
-    imputation: ImputationConfig = field(default_factory=ImputationConfig)
-    fast_imputation: ImputationConfig = field(
-        default_factory=lambda: ImputationConfig(
+    imputation: ImputationSettings = field(default_factory=ImputationSettings)
+    fast_imputation: ImputationSettings = field(
+        default_factory=lambda: ImputationSettings(
             error_reduction=0.1,
             round_range=(2, 6),
             solver=(6, 0.03),
@@ -214,6 +214,6 @@ class FitConfig:
     min_interval_dof: float = 44.0
     """Dependence does not lower its degrees of freedom below this, so it stays within a factor of 1.9."""
 
-    def get_default_imputation(self, value_count: int) -> ImputationConfig:
+    def get_default_imputation(self, value_count: int) -> ImputationSettings:
         """The default estimator's imputation settings for samples of this many values."""
         return self.fast_imputation if value_count >= self.min_single_precision_values else self.imputation

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class SolverConfig:
+class SolverSettings:
     """Settings of solving and conditioning.
 
     Attributes

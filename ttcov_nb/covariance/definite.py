@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import scipy.linalg
 
-from ..config import DEFAULT_CONFIG, SolverConfig
+from ..config import DEFAULT_CONFIG, Config
 from ..decomposition.train import TensorTrain
 from ..linalg.cholesky import Cholesky
 from ..linalg.eigen import compute_top_eigenpairs
@@ -33,7 +33,7 @@ class NotPositiveDefiniteError(np.linalg.LinAlgError):
     """An operation needs a positive definite covariance, and the estimate is not one."""
 
 
-def _compute_smallest_train_eigenvalue(covariance: Covariance, config: SolverConfig) -> float:
+def _compute_smallest_train_eigenvalue(covariance: Covariance, config: Config) -> float:
     """Exact for a small matrix, and a Lanczos estimate from above for a large one."""
     support = covariance.support
     if not support.any():
@@ -85,7 +85,7 @@ def _verify_definite(state: SolverState) -> bool:
     return factor.smallest_pivot > _MIN_PIVOT
 
 
-def create_solver_state(covariance: Covariance, config: SolverConfig) -> SolverState:
+def create_solver_state(covariance: Covariance, config: Config) -> SolverState:
     """The state for solving with a covariance. Raises NotPositiveDefiniteError unless it is positive definite."""
     if not covariance.support.any():
         raise NotPositiveDefiniteError("no cell of this model varies, so its covariance is zero")
@@ -99,7 +99,7 @@ def create_solver_state(covariance: Covariance, config: SolverConfig) -> SolverS
     raise create_indefinite_error(covariance, config)
 
 
-def create_indefinite_error(covariance: Covariance, config: SolverConfig) -> NotPositiveDefiniteError:
+def create_indefinite_error(covariance: Covariance, config: Config) -> NotPositiveDefiniteError:
     eigenvalue = _compute_smallest_train_eigenvalue(covariance, config)
     return NotPositiveDefiniteError(
         f"this estimate is not positive definite to working precision: its smallest eigenvalue is {eigenvalue:.4g}. "
@@ -107,7 +107,7 @@ def create_indefinite_error(covariance: Covariance, config: SolverConfig) -> Not
     )
 
 
-def compute_smallest_eigenvalue(covariance: Covariance, config: SolverConfig = DEFAULT_CONFIG.solver) -> float:
+def compute_smallest_eigenvalue(covariance: Covariance, config: Config = DEFAULT_CONFIG) -> float:
     """Over the cells that vary. For a definite covariance it is the smallest nonzero one, to about 1%."""
     if not isinstance(covariance, DefiniteCovariance):
         return _compute_smallest_train_eigenvalue(covariance, config)

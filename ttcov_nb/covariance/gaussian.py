@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..config import DEFAULT_CONFIG, SolverConfig
+from ..config import DEFAULT_CONFIG, Config
 from ..linalg.dense import compute_root_rows
 from ..linalg.positive import LogDeterminant
 from ..linalg.random import draw_gaussian
@@ -24,7 +24,7 @@ from .terms import create_unit_vectors
 class Gaussian:
     """NaN in an input marks a gap. Outputs are NaN at the cells that have no data."""
 
-    def __init__(self, covariance: Covariance, mean: Array, config: SolverConfig = DEFAULT_CONFIG.solver) -> None:
+    def __init__(self, covariance: Covariance, mean: Array, config: Config = DEFAULT_CONFIG) -> None:
         self.covariance = covariance
         self.mean = mean
         self.config = config

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ..config import SolverConfig
+from ..config import Config
 from ..linalg.krylov import apply_inverse_root, estimate_from_ritz_values, solve_conjugate_gradients
 from ..linalg.positive import (
     LANCZOS_BATCH_VALUE_COUNT,
@@ -48,7 +48,7 @@ class IterativeSystem:
         noise: Array | None,
         preconditioner: Preconditioner,
         deflation_rows: Array,
-        config: SolverConfig,
+        config: Config,
     ) -> None:
         self._covariance = covariance
         self._full = full
@@ -127,7 +127,7 @@ class WhitenedSystem(IterativeSystem):
         support: Observation,
         mask: Array,
         deflation_rows: Array,
-        config: SolverConfig,
+        config: Config,
     ) -> None:
         self.square_preconditioner = create_square_preconditioner(covariance, support, mask, config)
         super().__init__(covariance, support, mask, None, self.square_preconditioner, deflation_rows, config)

@@ -9,7 +9,7 @@ import scipy.sparse
 from scipy.cluster.hierarchy import cut_tree, linkage
 from scipy.spatial.distance import squareform
 
-from ..config import SolverConfig
+from ..config import Config
 from ..linalg.elementwise import invert_nonzero, square_magnitude
 from ..linalg.kronecker import apply_kronecker
 from ..runtime import Array
@@ -46,7 +46,7 @@ def _assign_tiles(correlations: list[Array], tile_cell_count: int) -> Array:
 
 
 def _create_neighbor_search(
-    correlations: list[Array], observation: Observation, config: SolverConfig
+    correlations: list[Array], observation: Observation, config: Config
 ) -> Callable[[Array], Array]:
     """A function from some cells to the indices of the observations that have the most weight in interpolating them.
 
@@ -84,7 +84,7 @@ def estimate_local_variances(
     targets: Array,
     draws: Array,
     draw_means: Array,
-    config: SolverConfig,
+    config: Config,
 ) -> Array:
     """The conditional variances as a field, on the mask ``targets``.
 

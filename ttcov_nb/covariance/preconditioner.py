@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..config import SolverConfig
+from ..config import Config
 from ..linalg.elementwise import cast_to_precision, conjugate_transpose, invert_nonzero, square_magnitude
 from ..linalg.kronecker import apply_kronecker
 from ..linalg.krylov import Operator, apply_in_single_precision
@@ -46,7 +46,7 @@ class SquarePreconditioner(Preconditioner, Protocol):
     def rotate_to_values(self, z: Array) -> Array:
         """The isometry that aligns whitened coordinates with the observed values."""
 
-    def estimate_logdets(self, probes: Array, single_precision: bool, config: SolverConfig) -> Array:
+    def estimate_logdets(self, probes: Array, single_precision: bool, config: Config) -> Array:
         """An unbiased estimate of ``-logdet(F^H F)`` from each row of random signs."""
 
 
@@ -69,7 +69,7 @@ class SpectralPreconditioner:
     def rotate_to_values(self, z: Array) -> Array:
         return self._support.apply(apply_kronecker(self._whitening.eigenvectors, z.reshape(-1, *self._whitening.shape)))
 
-    def estimate_logdets(self, probes: Array, single_precision: bool, config: SolverConfig) -> Array:
+    def estimate_logdets(self, probes: Array, single_precision: bool, config: Config) -> Array:
         return np.full(len(probes), self._whitening.logdet)
 
 
@@ -80,7 +80,7 @@ class _GapInterpolation:
     a power of the separable correlation.
     """
 
-    def __init__(self, covariance: DefiniteCovariance, is_known: Array, config: SolverConfig) -> None:
+    def __init__(self, covariance: DefiniteCovariance, is_known: Array, config: Config) -> None:
         power = config.interpolation_power
         self._kernels = [matrix * np.abs(matrix) ** (power - 1) for matrix in covariance.mode_correlations]
         for kernel in self._kernels:  # Smaller entries would give subnormal products, which are slow.
@@ -111,7 +111,7 @@ class _MaskedSpectrum:
         support: Observation,
         masks: Array,
         noise: Array | None,
-        config: SolverConfig,
+        config: Config,
     ) -> None:
         whitening = covariance.preconditioning_whitening
         self._support = support
@@ -165,7 +165,7 @@ class MaskedPreconditioner(_MaskedSpectrum):
     def rotate_to_values(self, z: Array) -> Array:
         return z
 
-    def estimate_logdets(self, probes: Array, single_precision: bool, config: SolverConfig) -> Array:
+    def estimate_logdets(self, probes: Array, single_precision: bool, config: Config) -> Array:
         """The unmasked matrix, whose determinant is known, is a control variate: only masked cells add variance."""
         apply = partial(self._apply_inverse_root, single_precision=single_precision)
         masked_forms = estimate_log_quadratic_forms(apply, probes, config)
@@ -189,7 +189,7 @@ class InterpolatingPreconditioner(_MaskedSpectrum):
         support: Observation,
         masks: Array,
         noise: Array | None,
-        config: SolverConfig,
+        config: Config,
     ) -> None:
         super().__init__(covariance, support, masks, noise, config)
         self._isolated_indices = np.flatnonzero(self._is_isolated.any(axis=0))
@@ -244,7 +244,7 @@ def find_extreme_cells(covariance: DefiniteCovariance, support: Observation) -> 
 
 
 def create_square_preconditioner(
-    covariance: DefiniteCovariance, support: Observation, masks: Array, config: SolverConfig
+    covariance: DefiniteCovariance, support: Observation, masks: Array, config: Config
 ) -> SquarePreconditioner:
     """For exact observations of cells."""
     whitening = covariance.preconditioning_whitening
@@ -255,7 +255,7 @@ def create_square_preconditioner(
 
 
 def create_preconditioner(
-    covariance: DefiniteCovariance, full: Observation, masks: Array, noise: Array | None, config: SolverConfig
+    covariance: DefiniteCovariance, full: Observation, masks: Array, noise: Array | None, config: Config
 ) -> Preconditioner:
     """For conjugate gradients."""
     if full.operator is not None:

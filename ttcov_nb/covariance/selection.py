@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..config import SolverConfig
+from ..config import Config
 from ..linalg.costs import EIGH_FLOPS, ELEMENTWISE_FLOPS, ENTRY_FLOPS, PYTHON_CALL_FLOPS, estimate_cholesky_flops
 from ..runtime import Array
 from ..runtime.memory import fits_in_memory
@@ -54,7 +54,7 @@ class _Costs:
     forms_dense_matrix: bool
 
 
-def can_factorize(order: Array | int, config: SolverConfig) -> Array:
+def can_factorize(order: Array | int, config: Config) -> Array:
     """Whether a dense matrix of each order is within the configured size and the available memory."""
     orders = np.asarray(order)
     is_allowed = orders <= config.max_dense_size
@@ -171,7 +171,7 @@ def select_solver(
     return Plan(methods, costs.forms_dense_matrix, max_iterations)
 
 
-def prefers_dense_root(covariance: Covariance, root_width: int, draw_count: int, config: SolverConfig) -> bool:
+def prefers_dense_root(covariance: Covariance, root_width: int, draw_count: int, config: Config) -> bool:
     """Whether ``draw_count`` draws are cheaper from a dense root than from the structured one of ``root_width``."""
     size = covariance.support.size
     structured = covariance.flops / 2 + _NORMAL_DRAW_FLOPS * root_width

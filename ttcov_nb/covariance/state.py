@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..config import SolverConfig
+from ..config import Config
 from ..linalg.positive import LogDeterminant
 from ..runtime import Array
 from .covariance import DefiniteCovariance
@@ -19,7 +19,7 @@ class SolverState:
     """A covariance, and the results on its whole support that are costly to recompute. None is not yet computed."""
 
     covariance: DefiniteCovariance
-    config: SolverConfig
+    config: Config
     support: Observation = field(init=False)
     support_patterns: ObservationPatterns = field(init=False)
     dense_matrix: Array | None = None

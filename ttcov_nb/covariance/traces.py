@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from ..config import DEFAULT_CONFIG, SolverConfig
+from ..config import DEFAULT_CONFIG, Config
 from ..decomposition.noise import Modes
 from ..kernels import partial_trace
 from ..linalg.eigen import compute_spectral_norm, compute_top_eigenpairs
@@ -33,7 +33,7 @@ def _split_traced_modes(covariance: Covariance, modes: Modes, cell_count: int) -
     return list(product(*label_ranges))
 
 
-def compute_partial_trace(covariance: Covariance, modes: Modes, config: SolverConfig = DEFAULT_CONFIG.solver) -> Array:
+def compute_partial_trace(covariance: Covariance, modes: Modes, config: Config = DEFAULT_CONFIG) -> Array:
     """The matrix over the other modes."""
     size = prod(_get_remaining_shape(covariance, modes))
     require_memory(6 * size**2, f"The partial trace over modes={modes}", "Trace out more modes.")
@@ -51,7 +51,7 @@ def compute_partial_trace(covariance: Covariance, modes: Modes, config: SolverCo
     return sum(map_parallel(trace_box, boxes), np.zeros((size, size)))
 
 
-def compute_traced_norm(covariance: Covariance, modes: Modes, config: SolverConfig = DEFAULT_CONFIG.solver) -> float:
+def compute_traced_norm(covariance: Covariance, modes: Modes, config: Config = DEFAULT_CONFIG) -> float:
     """The spectral norm of a partial trace."""
     shape = _get_remaining_shape(covariance, modes)
     train = covariance.as_train()

@@ -10,7 +10,7 @@ from typing import Any
 import dask
 import numpy as np
 
-from ..config import ExecutionConfig
+from ..config import Config
 from ..linalg.elementwise import to_double
 from ..runtime import Array
 from ..runtime.progress import refresh_progress
@@ -20,7 +20,7 @@ _REDUCTION_FAN_IN = 4
 
 
 def sum_over_chunks[Total](
-    sum_chunk: Callable[[Array, int], Total], array: Any, block_rows: int, term_rows: int, config: ExecutionConfig
+    sum_chunk: Callable[[Array, int], Total], array: Any, block_rows: int, term_rows: int, config: Config
 ) -> Total:
     """Sum ``sum_chunk(chunk, index of its first row)`` over chunks whose lengths are multiples of ``block_rows``.
 
@@ -74,7 +74,7 @@ def _add_terms[Total](*terms: Total) -> Total:
     return reduce(operator.add, terms)
 
 
-def load_array(array: Any, config: ExecutionConfig) -> Array:
+def load_array(array: Any, config: Config) -> Array:
     """Load a dask array in double precision, a few chunks at a time so that no worker stores all of it."""
     result = np.empty(array.shape, complex if array.dtype.kind == "c" else float)
     chunks = array.to_delayed().ravel()

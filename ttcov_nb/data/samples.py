@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ..config import DEFAULT_CONFIG, ExecutionConfig
+from ..config import DEFAULT_CONFIG, Config
 from ..linalg.dense import compute_gram, compute_root_rows
 from ..linalg.elementwise import cast_to_precision, to_double
 from ..runtime import Array, Shape
 from ..runtime.threads import map_parallel, run_parallel
 lazy from . import dask_backend  # dask is an optional dependency.
 
-type Step = Callable[[Array, Array], Array]  # (block, the positions of its samples) -> block
+type Step = Callable[[Array, Array], Array]  # (block, the sample_indices of its samples) -> block
 
 
 _BLOCKS_PER_TASK = 4
@@ -30,11 +30,11 @@ def is_dask_array(array: Any) -> bool:
     return hasattr(array, "__dask_graph__")
 
 
-def _convert_to_double(block: Array, positions: Array) -> Array:
+def _convert_to_double(block: Array, sample_indices: Array) -> Array:
     return to_double(block)
 
 
-def _apply_steps(rows: Array, positions: Array, steps: tuple[Step, ...], block_rows: int) -> Array:
+def _apply_steps(rows: Array, sample_indices: Array, steps: tuple[Step, ...], block_rows: int) -> Array:
     """Apply ``steps`` to blocks of ``block_rows`` rows, so that a seeded step gets the same input in every pass."""
     if not steps:
         return rows
@@ -44,7 +44,7 @@ def _apply_steps(rows: Array, positions: Array, steps: tuple[Step, ...], block_r
     def transform_block(start: int) -> Array:
         block = rows[start : start + block_rows]
         for step in steps:
-            block = step(block, positions[start : start + block_rows])
+            block = step(block, sample_indices[start : start + block_rows])
         return block
 
     first_block = transform_block(0)
@@ -72,28 +72,26 @@ class Samples:
         The untransformed rows. It is never modified.
     divisor : float
         The degrees of freedom of the second moments.
-    positions : ndarray of shape (n,)
+    sample_indices : ndarray of shape (n,)
         The index of each row among the user's samples, in ascending order.
     shape : (p, q, r)
         The shape of a row after the steps.
     steps : tuple of callables
         Transformations that are applied to each block whenever it is read.
-    config : ExecutionConfig
+    config : Config
     """
 
     source: Any
     divisor: float
-    positions: Array
+    sample_indices: Array
     shape: Shape
     steps: tuple[Step, ...] = ()
-    config: ExecutionConfig = DEFAULT_CONFIG.execution
-    # The source rows that `take_subset` last loaded from dask, by their positions. Copies share this dictionary.
+    config: Config = DEFAULT_CONFIG
+    # The source rows that `take_subset` last loaded from dask, by their sample_indices. Copies share this dictionary.
     _subset_cache: dict[bytes, Array] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def from_array(
-        cls, array: Any, divisor: float | None = None, config: ExecutionConfig = DEFAULT_CONFIG.execution
-    ) -> Samples:
+    def from_array(cls, array: Any, divisor: float | None = None, config: Config = DEFAULT_CONFIG) -> Samples:
         """Wrap a numeric array (n, p, q, r), to be read in double precision. ``divisor`` defaults to n."""
         return cls(array, divisor or len(array), np.arange(len(array)), array.shape[1:], (_convert_to_double,), config)
 
@@ -126,21 +124,21 @@ class Samples:
         return replace(self, steps=(*self.steps, step), shape=shape or self.shape)
 
     def replace_rows(self, rows: Array) -> Samples:
-        """Return samples with the same divisor and positions, ``rows`` as their source, and no steps."""
-        return Samples(rows, self.divisor, self.positions, rows.shape[1:], config=self.config)
+        """Return samples with the same divisor and sample_indices, ``rows`` as their source, and no steps."""
+        return Samples(rows, self.divisor, self.sample_indices, rows.shape[1:], config=self.config)
 
-    def index_by_position(self, values: Array) -> Array:
-        """Scatter ``values``, one entry per row, into a table that a step can index by positions."""
-        table = np.zeros((self.positions[-1] + 1, *values.shape[1:]), values.dtype)
-        table[self.positions] = values
+    def scatter_by_sample(self, values: Array) -> Array:
+        """Scatter ``values``, one entry per row, into a table that a step can index by sample_indices."""
+        table = np.zeros((self.sample_indices[-1] + 1, *values.shape[1:]), values.dtype)
+        table[self.sample_indices] = values
         return table
 
     def scale_rows(self, factors: Array) -> Samples:
         """Multiply each row by its entry in ``factors``."""
         if (factors == 1).all():
             return self
-        table = self.index_by_position(factors)[:, None, None, None]
-        return self.map(lambda block, positions: block * cast_to_precision(block, table[positions]))
+        table = self.scatter_by_sample(factors)[:, None, None, None]
+        return self.map(lambda block, sample_indices: block * cast_to_precision(block, table[sample_indices]))
 
     def take(self, rows: Any) -> Samples:
         """Select ``rows`` by a slice, a mask or ascending indices, and scale the divisor in proportion."""
@@ -148,12 +146,12 @@ class Samples:
         is_contiguous = len(indices) > 0 and (np.diff(indices) == 1).all()
         source = self.source[indices[0] : indices[-1] + 1] if is_contiguous else self.source[rows]
         divisor = self.divisor * len(indices) / len(self)
-        return replace(self, source=source, divisor=divisor, positions=self.positions[rows])
+        return replace(self, source=source, divisor=divisor, sample_indices=self.sample_indices[rows])
 
     def reduce_blocks[Total](
         self, term: Callable[[Array, Array], Total], values: int = 2**18, threaded: bool = True
     ) -> Total:
-        """Sum ``term(block, positions)`` over blocks of transformed rows, in row order.
+        """Sum ``term(block, sample_indices)`` over blocks of transformed rows, in row order.
 
         Parameters
         ----------
@@ -166,17 +164,17 @@ class Samples:
         """
         # The closures are sent to dask workers, so they must not reference `self` and its source.
         steps = self.steps
-        positions = self.positions
+        sample_indices = self.sample_indices
         block_rows = self._block_rows
         term_rows = block_rows * max(1, values // (block_rows * self.cell_count))
 
         def sum_chunk(chunk: Array, first_row: int) -> Total:
-            chunk_positions = positions[first_row : first_row + len(chunk)]
+            chunk_indices = sample_indices[first_row : first_row + len(chunk)]
 
             def compute_term(start: int) -> Total:
-                block_positions = chunk_positions[start : start + term_rows]
-                block = _apply_steps(chunk[start : start + term_rows], block_positions, steps, block_rows)
-                return term(block, block_positions)
+                block_indices = chunk_indices[start : start + term_rows]
+                block = _apply_steps(chunk[start : start + term_rows], block_indices, steps, block_rows)
+                return term(block, block_indices)
 
             starts = range(0, len(chunk), term_rows)
             terms = map_parallel(compute_term, starts) if threaded else map(compute_term, starts)
@@ -196,7 +194,7 @@ class Samples:
 
     def to_array(self) -> Array:
         """Return all transformed rows. The result may be the source itself, so it must not be modified."""
-        return _apply_steps(self.load().source, self.positions, self.steps, self._block_rows)
+        return _apply_steps(self.load().source, self.sample_indices, self.steps, self._block_rows)
 
     def load(self) -> Samples:
         """Load a dask source into memory, without applying the steps."""
@@ -218,7 +216,7 @@ class Samples:
             run_starts = np.linspace(0, len(self) - run_length, config.subset_run_count).astype(int)
             subset = self.take(np.add.outer(run_starts, np.arange(run_length)).ravel())
         if is_dask_array(subset.source):
-            cache_key = subset.positions.tobytes()
+            cache_key = subset.sample_indices.tobytes()
             if cache_key not in self._subset_cache:
                 self._subset_cache.clear()
                 self._subset_cache[cache_key] = subset.load().source

@@ -30,7 +30,7 @@ def get_probe_cells(size: int) -> Array:
 
 
 class SampleMetadata(NamedTuple):
-    """Centering, weights and labels of the samples. The arrays are indexed by `Samples.positions`."""
+    """Centering, weights and labels of the samples. The arrays are indexed by `Samples.sample_indices`."""
 
     center: bool
     weights: Array
@@ -44,7 +44,7 @@ class SampleMetadata(NamedTuple):
 
     def get_weights(self, samples: Samples) -> Array:
         """Return the weights w of ``samples``, scaled to sum to the effective sample size ``sum(w)^2 / sum(w^2)``."""
-        weights = self.weights[samples.positions]
+        weights = self.weights[samples.sample_indices]
         weights = weights / weights.max()
         return weights * (weights.sum() / (weights @ weights))
 
@@ -97,13 +97,13 @@ class _BlockSummary:
         )
 
 
-def _summarize_block(weights: Array, classes: Array, block: Array, positions: Array) -> _BlockSummary:
+def _summarize_block(weights: Array, classes: Array, block: Array, sample_indices: Array) -> _BlockSummary:
     """Compute the statistics of one block. Real and imaginary parts are separate columns."""
     rows = block.reshape(len(block), -1)
     if np.iscomplexobj(rows):
         rows = np.where(np.isnan(rows), complex(np.nan, np.nan), rows).view(float)
 
-    block_classes = classes[positions]
+    block_classes = classes[sample_indices]
     labels = np.unique(block_classes)
     class_moments = {}
     observed_counts = np.empty(len(rows))
@@ -112,11 +112,11 @@ def _summarize_block(weights: Array, classes: Array, block: Array, positions: Ar
         class_rows = rows[selection]
         table = np.empty((len(_Moments._fields), rows.shape[1]))
         class_counts = np.empty(len(class_rows))
-        accumulate_cell_statistics(class_rows, weights[positions[selection]], table, class_counts)
+        accumulate_cell_statistics(class_rows, weights[sample_indices[selection]], table, class_counts)
         class_moments[label] = _Moments(*table)
         observed_counts[selection] = class_counts
 
-    probe_rows = block.reshape(len(block), -1)[: np.searchsorted(positions, _MAX_PROBE_SAMPLES)]
+    probe_rows = block.reshape(len(block), -1)[: np.searchsorted(sample_indices, _MAX_PROBE_SAMPLES)]
     probe_values = probe_rows.take(get_probe_cells(probe_rows.shape[1]), axis=1)
     return _BlockSummary(class_moments, (observed_counts,), (probe_values,))
 
@@ -193,7 +193,7 @@ class CellStatistics:
         """Compute the statistics in one pass over ``samples``, and validate the range of their values."""
         center = metadata.center
         weights = metadata.get_weights(samples)
-        summarize = partial(_summarize_block, samples.index_by_position(weights), metadata.classes)
+        summarize = partial(_summarize_block, samples.scatter_by_sample(weights), metadata.classes)
         block_values = min(_MIN_BLOCK_ROWS * samples.cell_count, _MAX_BLOCK_VALUES)
         summary = samples.reduce_blocks(summarize, max(block_values, 8 * samples.config.block_values))
 
@@ -225,7 +225,7 @@ class CellStatistics:
         means[labels] = np.where(counts > 0, class_means, overall_mean)
         means[:, ~is_valid] = np.nan
 
-        classes = metadata.classes[samples.positions]
+        classes = metadata.classes[samples.sample_indices]
         class_weights = np.bincount(classes, weights, class_count)
         class_squared_weights = np.bincount(classes, weights**2, class_count)
         return cls(
@@ -281,7 +281,7 @@ class CellStatistics:
         classes = self.metadata.classes
         if len(means) == 1:
             return samples.map(lambda block, _: block - means)
-        return samples.map(lambda block, positions: block - means[classes[positions]])
+        return samples.map(lambda block, sample_indices: block - means[classes[sample_indices]])
 
     def weight_samples(self, deviations: Samples) -> Samples:
         """Scale centered samples so that their second moments are the weighted sample covariance."""

@@ -3,7 +3,7 @@
 from math import prod
 from typing import Protocol
 
-from ..config import DEFAULT_CONFIG, DecompositionConfig
+from ..config import DEFAULT_CONFIG, Config
 from ..data.samples import Samples, is_dask_array
 from ..kernels.parity import compute_packed_size
 from ..runtime import Ranks, Shape
@@ -73,7 +73,7 @@ def _estimate_packed_flops(sample_count: int, shape: Shape, n_iter: int) -> floa
 
 
 def is_packing_preferred(
-    sample_count: int, shape: Shape, ranks: Ranks, n_iter: int, is_approximate: bool, config: DecompositionConfig
+    sample_count: int, shape: Shape, ranks: Ranks, n_iter: int, is_approximate: bool, config: Config
 ) -> bool:
     """Whether to pack the covariance. Exact steps may cost twice the implicit ones, unless ``is_approximate``."""
     if compute_packed_size(*shape) > config.max_packed_values:
@@ -85,7 +85,7 @@ def is_packing_preferred(
     return packed_flops <= max(config.negligible_flops, 2 * implicit_flops)
 
 
-def check_rank_cost(sample_count: int, shape: Shape, ranks: Ranks, n_iter: int, config: DecompositionConfig) -> None:
+def check_rank_cost(sample_count: int, shape: Shape, ranks: Ranks, n_iter: int, config: Config) -> None:
     """Reject ranks at which Algorithm 1 would take hours or exceed the available memory.
 
     Parameters
@@ -97,7 +97,7 @@ def check_rank_cost(sample_count: int, shape: Shape, ranks: Ranks, n_iter: int, 
         Ranks (1, 1) cannot be lowered, so only their memory is checked.
     n_iter : int
         The number of iterations that will run.
-    config : DecompositionConfig
+    config : Config
 
     Raises
     ------
@@ -133,7 +133,7 @@ class MomentBackend:
         self,
         source: Samples | PackedMoments,
         is_approximate: bool = False,
-        config: DecompositionConfig = DEFAULT_CONFIG.decomposition,
+        config: Config = DEFAULT_CONFIG,
     ) -> None:
         self.source = source
         self.shape = source.shape

@@ -15,7 +15,7 @@ class Basis(NamedTuple):
     """The kept left singular vectors, as columns."""
     values: tuple[Array, ...]
     """All computed singular values, descending, including those beyond the kept vectors."""
-    spare: tuple[Array, ...] = ()
+    oversampling_vectors: tuple[Array, ...] = ()
     """The next singular vectors. Only subspace iteration sets them, for its next step."""
     is_unconverged: bool = False
     """Whether subspace iteration is still far from convergence."""
@@ -36,7 +36,7 @@ class Basis(NamedTuple):
     def get_spectrum(self) -> Array:
         """Get the singular values of all parities, descending. Subspace iteration resolves only one beyond the rank."""
         values = np.sort(np.concatenate(self.values))[::-1]
-        return values[: self.rank + 1] if self.spare else values
+        return values[: self.rank + 1] if self.oversampling_vectors else values
 
     def drop_extra_values(self) -> Basis:
         """Return the basis with only the singular values of its kept vectors."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..config import DEFAULT_CONFIG, DecompositionConfig
+from ..config import DEFAULT_CONFIG, Config
 from ..kernels import mode_product, unfold
 from ..runtime import Array
 from ..runtime.threads import run_parallel, split_range
@@ -53,9 +53,7 @@ class BlockTensor:
 
     is_matrix = False
 
-    def __init__(
-        self, blocks: Mapping[tuple[int, int], Array], config: DecompositionConfig = DEFAULT_CONFIG.decomposition
-    ) -> None:
+    def __init__(self, blocks: Mapping[tuple[int, int], Array], config: Config = DEFAULT_CONFIG) -> None:
         self.blocks = blocks
         self.config = config
         self._parities = range(2 if len(blocks) > 1 else 1)

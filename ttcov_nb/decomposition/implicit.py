@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from ..config import DEFAULT_CONFIG, DecompositionConfig
+from ..config import DEFAULT_CONFIG, Config
 from ..data.samples import Samples
 from ..linalg.dense import orthonormalize
 from ..linalg.elementwise import square_magnitude, to_double, to_single
@@ -55,7 +55,7 @@ class ImplicitMoments:
 
     is_matrix = False
 
-    def __init__(self, samples: Samples, config: DecompositionConfig = DEFAULT_CONFIG.decomposition) -> None:
+    def __init__(self, samples: Samples, config: Config = DEFAULT_CONFIG) -> None:
         self.samples = samples
         self.shape = samples.shape
         self.config = config
@@ -198,33 +198,33 @@ class ImplicitMoments:
         return self._select_basis(mode, candidates, rank, pin_identity=True)
 
     def _select_basis(self, mode: int, images: Sequence[Array], rank: int, pin_identity: bool) -> Basis:
-        """Select the leading left singular vectors of each parity's ``images``, and keep the next ones as spares."""
+        """Select the leading left singular vectors of each parity's ``images``, and the oversampling ones."""
         pinned = self._spaces[mode].unit_identity if pin_identity else None
         unfoldings = [
             Unfolding([images[SYMMETRIC]], len(images[SYMMETRIC]), pinned),
             Unfolding([images[ANTISYMMETRIC]], len(images[ANTISYMMETRIC])),
         ]
         basis = compute_leading_basis(unfoldings, rank, self.config)
-        spare = []
+        oversampling_vectors = []
         for image, vectors in zip(images, basis.vectors):
             residual = image - vectors @ (vectors.T @ image)
-            spare.append(np.linalg.svd(residual, full_matrices=False)[0] if image.size > 0 else image)
-        return basis._replace(spare=tuple(spare))
+            oversampling_vectors.append(np.linalg.svd(residual, full_matrices=False)[0] if image.size > 0 else image)
+        return basis._replace(oversampling_vectors=tuple(oversampling_vectors))
 
     def _create_trial_vectors(self, mode: int, basis: Basis) -> list[Array]:
-        """Extend the kept vectors of each parity to a common number, with spare vectors and then random ones."""
+        """Extend the kept vectors of each parity to a common number, with oversampling and then random vectors."""
         counts = [vectors.shape[1] for vectors in basis.vectors]
         width = max(counts)
         next_value = max(values[count:].max(initial=0.0) for values, count in zip(basis.values, counts))
-        if next_value >= self.config.min_spare_singular_value * basis.get_kept_values().min():
+        if next_value >= self.config.min_oversampled_singular_value * basis.get_kept_values().min():
             width += 1
 
         rng = np.random.default_rng(mode)
         trials = []
-        for vectors, spare in zip(basis.vectors, basis.spare):
+        for vectors, oversampling_vectors in zip(basis.vectors, basis.oversampling_vectors):
             dimension = len(vectors)
             if dimension > 0:
-                candidates = np.hstack([vectors, spare, rng.normal(size=(dimension, width))])
+                candidates = np.hstack([vectors, oversampling_vectors, rng.normal(size=(dimension, width))])
                 vectors = orthonormalize(candidates[:, : min(width, dimension)])
             trials.append(vectors)
         return trials

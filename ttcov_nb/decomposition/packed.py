@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ..config import DEFAULT_CONFIG, DecompositionConfig
+from ..config import DEFAULT_CONFIG, Config
 from ..data.samples import Samples
 from ..kernels import rearrange
 from ..kernels.parity import compute_packed_size, pack_rows, split_blocks
@@ -55,7 +55,7 @@ def _rearrange_hermitian(S: Array, shape: Shape) -> Array:
 class PackedMoments(BlockTensor):
     """The rearranged covariance as a `BlockTensor`: four parity blocks if it is real, and one if it is complex."""
 
-    def __init__(self, blocks: tuple[Array, ...], shape: Shape, config: DecompositionConfig) -> None:
+    def __init__(self, blocks: tuple[Array, ...], shape: Shape, config: Config) -> None:
         super().__init__(dict(zip(_BLOCK_KEYS, blocks)), config)
         self.shape = shape
         self.is_complex = len(blocks) == 1
@@ -63,7 +63,7 @@ class PackedMoments(BlockTensor):
         self._spaces = [MatrixSpace(length, self.is_complex) for length in shape]
 
     @classmethod
-    def from_samples(cls, samples: Samples, config: DecompositionConfig) -> PackedMoments:
+    def from_samples(cls, samples: Samples, config: Config) -> PackedMoments:
         """Pack the second moments of samples, in one pass."""
         if samples.is_complex:
             total = samples.sum_blocks(
@@ -76,9 +76,7 @@ class PackedMoments(BlockTensor):
         return cls(split_blocks(packed, *samples.shape), samples.shape, config)
 
     @classmethod
-    def from_covariance(
-        cls, S: Array, shape: Shape, config: DecompositionConfig = DEFAULT_CONFIG.decomposition
-    ) -> PackedMoments:
+    def from_covariance(cls, S: Array, shape: Shape, config: Config = DEFAULT_CONFIG) -> PackedMoments:
         """Pack a C-contiguous Hermitian matrix."""
         if np.iscomplexobj(S):
             return cls((_rearrange_hermitian(S, shape),), shape, config)

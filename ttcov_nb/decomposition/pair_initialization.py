@@ -11,7 +11,7 @@ from math import ceil
 
 import numpy as np
 
-from ..config import DecompositionConfig
+from ..config import Config
 from ..data.samples import Samples, is_dask_array
 from ..linalg.dense import compute_gram
 from ..linalg.eigen import compute_top_eigenpairs
@@ -89,7 +89,7 @@ def _sum_congruences(products: Array, matrices: Array) -> Array:
 
 
 def compute_unprojected_vectors(
-    samples: Samples, mode: int, rank: int, is_approximate: bool, config: DecompositionConfig
+    samples: Samples, mode: int, rank: int, is_approximate: bool, config: Config
 ) -> list[Array]:
     """Compute ``rank + 1`` leading left singular vectors of an unfolding, each times its singular value.
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..config import DecompositionConfig
+from ..config import Config
 from ..kernels.spectral import compute_eigenvectors, compute_largest_eigenvalues
 from ..linalg.block_lanczos import OVERSAMPLING, run_block_lanczos
 from ..linalg.dense import compute_gram, compute_left_svd, orthonormalize
@@ -66,7 +66,7 @@ class Unfolding:
         vectors, values = compute_left_svd(self._form_matrix())
         return _PartialSvd.from_vectors(values[: self.max_rank], vectors)
 
-    def compute_partial_svd(self, rank: int, min_value: float, config: DecompositionConfig) -> _PartialSvd:
+    def compute_partial_svd(self, rank: int, min_value: float, config: Config) -> _PartialSvd:
         """Compute at least ``rank`` singular values. Only the vectors of those above ``min_value`` need be accurate."""
         if self.max_rank <= 1 or self.pieces[0].dtype.kind == "c":
             return self.compute_full_svd()
@@ -169,7 +169,7 @@ def _count_leading_values(svds: Sequence[_PartialSvd], count: int) -> tuple[list
     return counts, leading[-1][0] / (leading[0][0] or 1.0)
 
 
-def compute_leading_basis(blocks: Sequence[Unfolding], rank: int, config: DecompositionConfig) -> Basis:
+def compute_leading_basis(blocks: Sequence[Unfolding], rank: int, config: Config) -> Basis:
     """Compute the ``rank`` leading left singular vectors of a block-diagonal matrix with one or two blocks.
 
     If the first block has a pinned vector, that is the first of them. Beyond the rank of the matrix, the basis is

@@ -8,9 +8,9 @@ import scipy.fft
 from ..data.statistics import get_probe_cells
 from ..linalg.elementwise import square_magnitude
 from ..runtime import Array
-from .likelihood import Score
+from .default.likelihood import Score
+from .default.outliers import ScreenedSamples
 from .measurement import MeasuredSamples
-from .outliers import ScreenedSamples
 
 _MIN_SAMPLES = 24
 _MAX_VARIANCE_FRACTION = 0.5
@@ -82,7 +82,7 @@ def find_data_warnings(measured: MeasuredSamples) -> tuple[str, ...]:
     if sample_count < _MIN_SAMPLES:
         return ()
     cells = get_probe_cells(measured.samples.cell_count)
-    classes = statistics.metadata.classes[measured.samples.positions[:sample_count]]
+    classes = statistics.metadata.classes[measured.samples.sample_indices[:sample_count]]
     deviations = statistics.probe_values - statistics.means.reshape(len(statistics.means), -1)[:, cells][classes]
     variances = statistics.variance.ravel()[cells]
     series = deviations.compress(variances > 0, axis=1) * variances[variances > 0] ** -0.5
@@ -110,7 +110,7 @@ def describe_screening(screened: ScreenedSamples, format_cell: Callable[[int], s
             "An extreme value was treated as a gap, so it affects no other cell: "
             f"{_format_list(locations, len(extreme_values))}. If it is an error or a fill value, make it NaN."
         )
-    outlier_count = len(screened.outlier_positions)
+    outlier_count = len(screened.outlier_indices)
     if outlier_count:
         subject = (
             "1 sample was set aside as an outlier"

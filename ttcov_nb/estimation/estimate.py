@@ -1,6 +1,6 @@
 """What an estimator returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,9 +13,20 @@ from ..data.statistics import SampleMetadata
 from ..decomposition.train import TensorTrain
 from ..runtime import Array, Ranks
 from ..runtime.deferred import Deferred
-from .hyperparameters import Hyperparameters
 
 _MARGINAL_SUFFIX = ", of the fit to all the cells"
+
+
+type Cache = dict[Any, Any] | None  # Its owner uses one for each set of samples.
+
+
+def call_cached[Result](cache: Cache, step: Callable[..., Result], *arguments: Any) -> Result:
+    """``step(*arguments)``, which is computed once for each ``cache``."""
+    if cache is None:
+        return step(*arguments)
+    if step not in cache:
+        cache[step] = step(*arguments)
+    return cache[step]
 
 
 def _create_zeros(*shape: int, dtype: type = float) -> Callable[[], Array]:
@@ -85,6 +96,22 @@ class FitReport:
     held_out_distances: HeldOutDistances = field(default_factory=lambda: HeldOutDistances(np.zeros(0)))
     sample_options: tuple[str, ...] = ()  # which of groups, sample_weight and classes were given
     metadata: SampleMetadata | None = None  # their values, which new files do not store
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    """With these and the samples, the default estimate is determined."""
+
+    cell_power: float
+    n_leading: int  # the number of principal components in the term "leading"
+    ranks: Ranks
+    n_iter: int  # the iteration limit of Algorithm 1
+    weights: Mapping[str, float]  # by term name; an absent term has weight 0, and "leading" always has 1
+
+    def to_choices(self) -> dict[str, Any]:
+        """The entries of ``diagnostics.choices``."""
+        weights = {f"{name}_weight": weight for name, weight in self.weights.items()}
+        return {"cell_power": self.cell_power, "n_leading": self.n_leading} | weights
 
 
 class Estimate(NamedTuple):

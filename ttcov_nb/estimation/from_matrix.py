@@ -16,10 +16,10 @@ from ..linalg.eigen import compute_spectral_norm
 from ..linalg.elementwise import square_magnitude
 from ..runtime import Array, Shape
 from .estimate import Estimate
-from .kronecker import fit_kronecker
 from .measurement import MeasuredSamples
 from .options import Options
-from .paper import PaperEstimators
+from .paper.estimator import PaperEstimators
+from .separable.estimator import fit_kronecker
 
 
 def _fit_kronecker_to_matrix(S: Array, shape: Shape, config: Config) -> Estimate:
@@ -29,12 +29,12 @@ def _fit_kronecker_to_matrix(S: Array, shape: Shape, config: Config) -> Estimate
         raise ValueError('method="kronecker" needs an S that is positive semidefinite and not zero')
     rows = np.concatenate([root, -root]).reshape(-1, *shape) * len(root) ** 0.5
     metadata = SampleMetadata.create_uniform(len(rows), center=False)
-    measured = MeasuredSamples.from_samples(Samples.from_array(rows, config=config.execution), metadata)
-    return fit_kronecker(measured, config.fit, allow_shrinkage=False)
+    measured = MeasuredSamples.from_samples(Samples.from_array(rows, config=config), metadata)
+    return fit_kronecker(measured, config, allow_shrinkage=False)
 
 
 def _fit_train_to_matrix(S: Array, shape: Shape, options: Options, n_samples: int, config: Config) -> Estimate:
-    backend = MomentBackend(PackedMoments.from_covariance(S, shape, config.decomposition), config=config.decomposition)
+    backend = MomentBackend(PackedMoments.from_covariance(S, shape, config), config=config)
     estimators = PaperEstimators(
         backend, lambda modes: compute_spectral_norm(partial_trace(S, *shape, modes)), n_samples
     )

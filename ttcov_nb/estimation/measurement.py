@@ -30,7 +30,7 @@ class MeasuredSamples:
 def measure_samples(samples: Samples, metadata: SampleMetadata) -> MeasuredSamples:
     """Drop the samples that are empty or have zero weight, and check that the others determine a covariance."""
     report_progress("Reading the samples", 0.0)
-    samples = samples.take(metadata.weights[samples.positions] > 0)
+    samples = samples.take(metadata.weights[samples.sample_indices] > 0)
     if samples.is_materializable:
         samples = samples.load()
     measured = MeasuredSamples.from_samples(samples, metadata)
@@ -67,7 +67,7 @@ def take_covering_subset(samples: Samples, statistics: CellStatistics) -> Sample
     if not is_underrepresented.any():
         return subset
 
-    is_selected = np.isin(samples.positions, subset.positions)
+    is_selected = np.isin(samples.sample_indices, subset.sample_indices)
     rarity = 1 / statistics.count[is_underrepresented]
     priorities = samples.measure_rows(lambda block: ~np.isnan(block[:, is_underrepresented]) @ rarity)
     priorities[is_selected] = 0

@@ -10,19 +10,17 @@ from ..data.statistics import SampleMetadata
 from ..decomposition.backend import check_rank_cost, require_factor_memory, require_packing_memory
 from ..decomposition.methods import PAPER_METHODS
 from ..runtime.memory import require_memory
-from .caching import Cache, call_cached
 from .data_warnings import describe_gappy_anomalies, describe_screening, find_data_warnings
-from .estimate import Estimate
+from .default.estimator import fit_regularized, fit_with_hyperparameters
+from .default.train_root import estimate_root_flops
+from .estimate import Cache, Estimate, Hyperparameters, call_cached
 from .held_out_distances import defer_held_out_distances
-from .hyperparameters import Hyperparameters
-from .kronecker import fit_kronecker
 from .measurement import MeasuredSamples, measure_samples
 from .metadata import get_given_options
 from .options import Options
-from .paper_samples import prepare_paper_estimators
+from .paper.samples import prepare_paper_estimators
 from .preprocessing import preprocess_samples
-from .regularized import fit_regularized, fit_with_hyperparameters
-from .train_root import estimate_root_flops
+from .separable.estimator import fit_kronecker
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +39,7 @@ def _estimate_regularized(measured: MeasuredSamples, request: FitRequest, config
     if request.hyperparameters is None:
         estimate, data = fit_regularized(measured, request.options, request.robust, config, cache)
     else:
-        data = preprocess_samples(measured, request.robust, config.fit)
+        data = preprocess_samples(measured, request.robust, config)
         estimate = fit_with_hyperparameters(data, request.hyperparameters, config)
     assert estimate.hyperparameters is not None
     warnings = describe_screening(data.screened, request.format_cell)
@@ -56,7 +54,7 @@ def _estimate_regularized(measured: MeasuredSamples, request: FitRequest, config
 
 
 def _estimate_kronecker(measured: MeasuredSamples, request: FitRequest, config: Config, cache: Cache) -> Estimate:
-    return call_cached(cache, fit_kronecker, measured, config.fit)
+    return call_cached(cache, fit_kronecker, measured, config)
 
 
 def _estimate_paper_method(measured: MeasuredSamples, request: FitRequest, config: Config, cache: Cache) -> Estimate:
@@ -79,10 +77,10 @@ def _check_cost(samples: Samples, options: Options, config: Config) -> None:
         require_packing_memory(samples.shape, samples.is_complex, copies=2)
     if ranks is None or options.method in ("kronecker", "prls"):
         return
-    check_rank_cost(len(samples), samples.shape, ranks, options.n_iter, config.decomposition)
+    check_rank_cost(len(samples), samples.shape, ranks, options.n_iter, config)
     if options.method == "regularized":
         root_flops = estimate_root_flops(samples.shape, ranks)
-        if root_flops > config.fit.max_root_flops:
+        if root_flops > config.max_root_flops:
             raise ValueError(
                 f"ranks={ranks} are too high for the default method on modes {samples.shape}: each product in the "
                 f"train's square root would take {root_flops:.0e} flops. Lower them, or pass ranks='auto'"

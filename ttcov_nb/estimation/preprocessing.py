@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass, replace
 
-from ..config import FitConfig
+from ..config import Config
 from ..covariance.whitening import Whitening
 from ..data.samples import Samples
 from ..data.statistics import CellStatistics
 from ..runtime import Array
 from ..runtime.progress import report_progress
-from .downweighting import DownweightedSamples
-from .flip_flop import rescale_to_trace
+from .default.downweighting import DownweightedSamples
+from .default.outliers import ScreenedSamples, screen_samples
+from .default.regressors import compute_dof_ratio, find_regressors
+from .default.tapers import compute_label_correlations, fit_tapers
+from .default.variances import compute_variance_bounds
 from .measurement import MeasuredSamples
-from .outliers import ScreenedSamples, screen_samples
-from .regressors import compute_dof_ratio, find_regressors
-from .tapers import compute_label_correlations, fit_tapers
-from .variances import compute_variance_bounds
+from .separable.flip_flop import rescale_to_trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +39,9 @@ class PreprocessedSamples:
     robust: bool
 
 
-def create_training_data(data: DownweightedSamples, regressors: Array, config: FitConfig) -> TrainingData:
+def create_training_data(data: DownweightedSamples, regressors: Array, config: Config) -> TrainingData:
     """Correct the degrees of freedom for the removed ``regressors``, and learn the tapers and the variance bounds."""
-    dof_ratio = compute_dof_ratio(regressors, data.rows.positions, data.statistics.metadata)
+    dof_ratio = compute_dof_ratio(regressors, data.rows.sample_indices, data.statistics.metadata)
     divisor = data.statistics.divisor * dof_ratio
     statistics = replace(data.statistics, variance=data.statistics.variance / dof_ratio, divisor=divisor)
     label_correlations = compute_label_correlations(data, config)
@@ -57,7 +57,7 @@ def create_training_data(data: DownweightedSamples, regressors: Array, config: F
     )
 
 
-def preprocess_samples(measured: MeasuredSamples, robust: bool, config: FitConfig) -> PreprocessedSamples:
+def preprocess_samples(measured: MeasuredSamples, robust: bool, config: Config) -> PreprocessedSamples:
     """Remove outliers, impute and downweight the samples, and find any regression that they are the residuals of."""
     report_progress("Preprocessing the samples", 0.05)
     screened = screen_samples(measured, robust, config)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..config import FitConfig
+from ..config import Config
 from ..data.statistics import SampleMetadata
 from ..runtime import Array
 
@@ -20,25 +20,25 @@ def _cut_groups(groups: Array, fold_count: int) -> Array:
     return _cut_by_weight(np.ones(len(first_indices)), fold_count)[codes]
 
 
-def count_folds(value_count: int, config: FitConfig) -> int:
+def count_folds(value_count: int, config: Config) -> int:
     """The more values there are, the fewer folds need to be held out."""
     if value_count < config.max_all_folds_values:
         return config.fold_count
     return 2 if value_count < config.min_single_fold_values else 1
 
 
-def split_folds(positions: Array, metadata: SampleMetadata, config: FitConfig) -> list[Array]:
+def split_folds(sample_indices: Array, metadata: SampleMetadata, config: Config) -> list[Array]:
     """Boolean masks of the folds: whole groups if there are any, and otherwise contiguous blocks of each class.
 
     The last fold comes first, since predicting it resembles forecasting, and interior folds follow. A fold that would
     leave too few training samples is omitted.
     """
-    classes = metadata.classes[positions]
-    weights = metadata.weights[positions]
+    classes = metadata.classes[sample_indices]
+    weights = metadata.weights[sample_indices]
     if metadata.groups is not None:
-        folds = _cut_groups(metadata.groups[positions], config.fold_count)
+        folds = _cut_groups(metadata.groups[sample_indices], config.fold_count)
     else:
-        folds = np.empty(len(positions), int)
+        folds = np.empty(len(sample_indices), int)
         for code in np.unique(classes):
             members = np.flatnonzero(classes == code)
             folds[members] = _cut_by_weight(weights[members], config.fold_count)

@@ -23,9 +23,8 @@ from ..covariance.whitening import Whitening
 from ..data.statistics import SampleMetadata
 from ..decomposition.noise import compute_noise_levels
 from ..decomposition.train import TensorTrain
-from ..estimation.components import compute_principal_rows
-from ..estimation.estimate import Estimate, FitReport, Spectra
-from ..estimation.hyperparameters import Hyperparameters
+from ..estimation.default.components import compute_principal_rows
+from ..estimation.estimate import Estimate, FitReport, Hyperparameters, Spectra
 from ..estimation.metadata import get_given_options
 from ..linalg.dense import compute_left_svd
 from ..runtime import Array

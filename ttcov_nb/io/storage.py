@@ -10,8 +10,7 @@ import numpy as np
 from ..covariance.covariance import Covariance, DefiniteCovariance, TrainCovariance
 from ..covariance.whitening import Whitening
 from ..decomposition.train import TensorTrain
-from ..estimation.estimate import Estimate, FitReport, HeldOutDistances, Spectra
-from ..estimation.hyperparameters import Hyperparameters
+from ..estimation.estimate import Estimate, FitReport, HeldOutDistances, Hyperparameters, Spectra
 from ..labeled.array_layout import Layout
 from ..runtime import Array
 from ..runtime.deferred import Deferred

@@ -64,7 +64,7 @@ def solve_conjugate_gradients(
     *,
     apply_approximately: Operator | None = None,
     max_atol: Array | float = np.inf,
-    max_iterations: int = DEFAULT_CONFIG.solver.max_iterations,
+    max_iterations: int = DEFAULT_CONFIG.max_iterations,
     stop_after: int | None = None,
 ) -> Array:
     """Solve ``A x = b`` for all rows b of ``rhs`` at once, which SciPy's ``cg`` cannot.

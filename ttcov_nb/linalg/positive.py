@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..config import SolverConfig
+from ..config import Config
 from ..runtime import Array
 from ..runtime.threads import BATCH_VALUE_COUNT, split_range
 from .elementwise import conjugate_transpose
@@ -27,7 +27,7 @@ def map_batches(function: Operator, x: Array, value_count: int = BATCH_VALUE_COU
     return np.concatenate([function(x[span]) for span in spans])
 
 
-def estimate_log_quadratic_forms(apply: Operator, probes: Array, config: SolverConfig) -> Array:
+def estimate_log_quadratic_forms(apply: Operator, probes: Array, config: Config) -> Array:
     """``v^H log(A) v`` for each probe v, whose mean over random signs is ``logdet(A)`` (Ubaru, Chen and Saad, 2017)."""
     atol = config.quadrature_tolerance * probes[0].size ** 0.5
 

@@ -79,7 +79,9 @@ class ModelPlots:
         axes = _draw_on_axes(drawings, ax)
         figure = axes[0].figure
         if not figure.get_suptitle():
-            figure.suptitle(verdict.judge_fit(self._grid, distances).text, weight="bold", wrap=True, **LABEL_STYLE)
+            figure.suptitle(
+                verdict.check_calibration(self._grid, distances).text, weight="bold", wrap=True, **LABEL_STYLE
+            )
         return axes
 
     def spectra(self, ax: Any = None) -> list[Axes]:

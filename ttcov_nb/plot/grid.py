@@ -9,8 +9,9 @@ import xarray as xr
 
 from ..data.statistics import SampleMetadata
 from ..labeled import units
-from ..labeled.align import find_label_index, is_latitude, is_longitude
+from ..labeled.align import find_label_index
 from ..labeled.array_layout import Quantity, expand_to_three_modes
+from ..labeled.axes import is_latitude, is_longitude
 from ..labeled.stacking import VARIABLE, Dims, format_names
 from ..model import Model
 from ..runtime import Array

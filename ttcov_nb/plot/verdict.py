@@ -75,7 +75,7 @@ def judge_calibration(coverage: float, mean_distance: float, distances: HeldOutD
     return Verdict(f"Calibrated: {details}.", True)
 
 
-def judge_fit(grid: Grid, distances: HeldOutDistances | None) -> Verdict:
+def check_calibration(grid: Grid, distances: HeldOutDistances | None) -> Verdict:
     """Judge a fit by the signs of its variances and by its calibration. This refits nothing."""
     negative_count = np.count_nonzero(grid.variance < 0)
     if negative_count:

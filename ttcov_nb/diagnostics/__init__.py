@@ -1,0 +1,1 @@
+"""What a fit selected, its warnings, and its summary."""

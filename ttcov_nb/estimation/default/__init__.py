@@ -1,0 +1,1 @@
+"""The default estimator, ``method="regularized"``, on samples without gaps. Start at `estimator`."""
