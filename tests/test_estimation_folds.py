@@ -10,14 +10,14 @@ from ttcov_nb.config import DEFAULT_CONFIG
 from ttcov_nb.data.samples import Samples
 from ttcov_nb.data.statistics import SampleMetadata
 from ttcov_nb.estimation.default.cross_validation import cross_validate
+from ttcov_nb.estimation.default.outliers import screen_samples
 from ttcov_nb.estimation.measurement import measure_samples
-from ttcov_nb.estimation.preprocessing import preprocess_samples
 
 
 def fit_last_fold(X):
     measured = measure_samples(Samples.from_array(X), SampleMetadata.create_uniform(len(X), center=True))
-    data = preprocess_samples(measured, True, DEFAULT_CONFIG)
-    return cross_validate(data, DEFAULT_CONFIG).fits[0]
+    screened, _ = screen_samples(measured, True, DEFAULT_CONFIG)
+    return cross_validate(screened).folds[0]
 
 
 @pytest.mark.parametrize("missing_values", ["none", "gaps", "mask"])

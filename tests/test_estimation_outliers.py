@@ -38,7 +38,7 @@ def test_corrupt_samples_are_set_aside_and_counted(count, relative_std, clean_im
     corrupt = add_corruption(TRAINING, indices, relative_std)
     model = tt.fit(corrupt)
     assert_array_equal(model.diagnostics.outliers, indices)
-    assert f"{count} set aside as outliers" in repr(model)
+    assert f"{count} excluded as outliers" in repr(model)
     (warning,) = get_outlier_warnings(model)
     assert warning.startswith(f"{count} sample")
     expected = tt.fit(np.delete(TRAINING, indices, axis=0))

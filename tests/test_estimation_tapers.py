@@ -10,7 +10,7 @@ from sklearn.covariance import LedoitWolf
 import ttcov_nb as tt
 from ttcov_nb.config import Config
 from ttcov_nb.covariance.whitening import Whitening
-from ttcov_nb.estimation.default.tapers import fit_tapers
+from ttcov_nb.estimation.default.tapers import fit_label_graphs, fit_tapers
 
 
 @pytest.mark.parametrize("length", [200, 450])
@@ -18,7 +18,9 @@ def test_narrow_root_is_sparse_and_its_taper_is_gaussian(length):
     distances = np.abs(np.subtract.outer(np.arange(length), np.arange(length)))
     ones = (np.ones(length),) * 3
     whitening = Whitening(ones, (np.eye(length),) * 3, ones)
-    root = fit_tapers([np.exp(-distances / 5)] * 3, whitening, Config())["narrow"][0]
+    root = fit_tapers(fit_label_graphs([np.exp(-distances / 5)] * 3, whitening, Config()), whitening.shape, Config())[
+        "narrow"
+    ][0]
     assert np.count_nonzero(root) < 16 * length
     # Away from the ends, the heat kernel on a line is a Gaussian. This one has an area of 8 labels.
     middle = length // 2

@@ -11,7 +11,7 @@ from ttcov_nb.estimation.default.train_root import compute_train_root
 
 def test_root_is_continuous_in_a_large_residual():
     X = make_local_fields(60, (2, 8, 8), noise=0.5)
-    whitened = WhitenedSamples.from_samples(Samples.from_array(X / X.std()), 1.0)
+    whitened = WhitenedSamples.from_samples(Samples.from_array(X / X.std()))
     residual = fit_residual_train(whitened, (1, 8), 2, 0.0, DEFAULT_CONFIG)
     train = residual.train
 

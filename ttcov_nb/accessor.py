@@ -6,8 +6,10 @@ from typing import Any
 import xarray as xr
 
 from .estimation.options import Penalty, RankSpec
+from .filling.result import FillResult
 from .fitter import Fitter
 from .labeled.prepare import prepare_samples
+from .labeled.record import Record
 from .model import Model
 lazy from .widgets import Explorer
 
@@ -64,6 +66,34 @@ class Accessor:
         prepared = prepare_samples(self._data, dims, sample_dim, variables, sample_options)
         fitter = Fitter(prepared.samples, prepared.layout, center, robust, **prepared.sample_options)
         return fitter.fit(ranks, method, n_iter, penalty, progress)
+
+    def fill(
+        self,
+        dims: Sequence[Names],
+        sample_dim: Hashable = None,
+        *,
+        variables: Names = None,
+        transform: str | None = None,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> FillResult:
+        """Fill the gaps of a record from its other cells and times, with error bars.
+
+        Parameters
+        ----------
+        dims, variables
+            As in `fit`.
+        sample_dim : str, optional
+            The dim of time. Its coordinate gives the steps, which may be uneven or unsorted.
+        transform, seed, progress
+            As in `ttcov_nb.fill`.
+
+        Returns
+        -------
+        FillResult
+        """
+        prepared = prepare_samples(self._data, dims, sample_dim, variables, {})
+        return FillResult(Record.from_samples(self._data, prepared), transform, seed, progress)
 
     def explore(self, dims: Sequence[Names], sample_dim: Names = None, **options: Any) -> Any:
         """Open a notebook widget for choosing ranks and judging the fit. It takes the options of `fit`.

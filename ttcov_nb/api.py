@@ -1,18 +1,21 @@
-"""Fitting of arrays, tables and covariance matrices, and loading of saved models."""
+"""Fitting and filling of arrays and tables, fitting of covariance matrices, and loading of saved models."""
 
 from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from .data.symmetry import require_hermitian
 from .estimation.from_matrix import estimate_from_covariance
 from .estimation.options import Options, Penalty, RankSpec
 from .factorization import TENSOR_METHODS
+from .filling.result import FillResult
 from .fitter import Fitter
 from .io import storage
-from .labeled.prepare import prepare_array_or_table, prepare_covariance
+from .labeled.prepare import prepare_array_or_table, prepare_covariance, prepare_samples
+from .labeled.record import Record
 from .linalg.elementwise import to_double
 from .model import Model
 from .runtime.blas import limit_blas_threads
@@ -83,6 +86,40 @@ def fit(
     prepared = prepare_array_or_table(X, sample_options)
     fitter = Fitter(prepared.samples, prepared.layout, center, robust, **prepared.sample_options)
     return fitter.fit(ranks, method, n_iter, penalty, progress)
+
+
+def fill(X: Any, *, transform: str | None = None, seed: int = 0, progress: bool = True) -> FillResult:
+    """Fill the gaps of a record from its other cells and times, with error bars.
+
+    Parameters
+    ----------
+    X : array of shape (n, p, q, r), (n, p, r) or (n, q), DataFrame or DataArray
+        As in `fit`, with time first. An array's steps are equal. The index of a DataFrame, or the first coordinate of a
+        DataArray, gives the times, which may be uneven or unsorted.
+    transform : None, "log" or "sqrt"
+        Fill in this space, which suits skewed data. Results are in the data's units.
+    seed : int
+        Of the draws that the fit and the standard deviations use.
+    progress : bool
+        Show a progress bar for work that takes more than two seconds.
+
+    Returns
+    -------
+    FillResult
+
+    Examples
+    --------
+    >>> import numpy as np, ttcov_nb as tt
+    >>> X = tt.simulate.kronecker(60, shape=(2, 3, 4), seed=0).samples
+    >>> X[7, 1] = np.nan
+    >>> int(tt.fill(X).is_filled.sum())
+    12
+    """
+    if isinstance(X, xr.DataArray):
+        prepared = prepare_samples(X, X.dims[1:], X.dims[0], None, {})
+    else:
+        prepared = prepare_array_or_table(X, {})
+    return FillResult(Record.from_samples(X, prepared), transform, seed, progress)
 
 
 @limit_blas_threads()

@@ -5,10 +5,11 @@ from typing import Any
 
 from .config import DEFAULT_CONFIG, Config
 from .data.samples import Samples
+from .diagnostics.fit_warnings import warn_of_exclusions
 from .estimation.estimate import Cache
 from .estimation.metadata import create_metadata
-from .estimation.methods import FitRequest, estimate_covariance
-from .estimation.options import Options, Penalty, RankSpec
+from .estimation.methods import estimate_covariance
+from .estimation.options import FitRequest, Options, Penalty, RankSpec
 from .labeled.array_layout import Layout
 from .model import Model
 from .runtime.blas import limit_blas_threads
@@ -61,4 +62,5 @@ class Fitter:
         thread_context = disable_thread_pool() if is_serial else nullcontext()
         with limit_blas_threads(), show_progress(progress), thread_context:
             estimate = estimate_covariance(request, self._config, cache)
+        warn_of_exclusions(estimate.report.exclusions)
         return Model(estimate, self._layout, self._config)

@@ -14,6 +14,7 @@ from .covariance.definite import create_indefinite_error
 from .covariance.gaussian import Gaussian
 from .data.samples import Samples
 from .diagnostics.diagnostics import Diagnostics
+from .diagnostics.fit_warnings import warn_of_exclusions
 from .diagnostics.summary import format_html, format_text, get_summary_lines
 from .eofs import EOFs, compute_eofs
 from .estimation.estimate import Estimate, take_marginal
@@ -448,6 +449,7 @@ class Model:
         sample_options = self._layout.read_sample_options(data, options)
         with show_progress(progress):
             estimate = refit_estimate(self._estimate, samples, sample_options, self._layout.format_cell, self._config)
+        warn_of_exclusions(estimate.report.exclusions)
         return Model(estimate, self._layout, self._config)
 
     def save(self, path: str | PathLike[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .covariance.conditioning import Conditional
+from .covariance.conditional_variance import ConditionalDistribution
 from .covariance.gaussian import Gaussian
 from .covariance.observation import Observation, ObservationPatterns, extract_sparse_matrix
 from .labeled.array_layout import Layout, ObservedData, Quantity
@@ -54,7 +54,7 @@ class Posterior:
         self._rtol = rtol
         self._innovations = innovations
         self._patterns = ObservationPatterns.from_masks(full, is_observed, noise)
-        self._conditional = Conditional(state, self._patterns)
+        self._conditional = ConditionalDistribution(state, self._patterns)
 
     def _wrap_fields(self, values: Array, quantity: Quantity, name: str = "", **options: Any) -> Any:
         fields = self._gaussian.mask_missing(values)

@@ -1,6 +1,6 @@
 """Settings of the default and separable estimators. docs/method.md has the formulas that they enter."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class ImputationSettings:
     max_factorized_cells: int = 6000
     """A mask of up to this many cells is factorized. A mode that it repeats along counts once."""
     uses_single_precision: bool = False
+    neighbor_count: int | None = None
+    """As for `run_flip_flop_sweep`."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,11 @@ class FitSettings:
 
     mode_shrinkage: float = 0.04
     """A mode is shrunk by a / (1 + a), where a is this times its length over its number of fibers."""
+    mode_neighbor_count: int = 12
+    """In a default fit of several modes, each label depends directly on at most this many others."""
     max_flip_flop_sweeps: int = 200
     preprocessing_rtol: float = 0.1
-    """The flip-flop tolerance of the separable fit that measures Mahalanobis radii."""
+    """The flip-flop tolerance of the separable fit that measures Mahalanobis distances."""
     term_rtol: float = 0.02
     """The flip-flop tolerance of the fit that the separable, spectral and train terms share."""
     kronecker_rtol: float = 1e-9
@@ -73,20 +77,35 @@ class FitSettings:
     That estimator redraws the gaps, and most of its terms do not depend on masked cells.
     """
 
-    # Redrawing gaps from the whole estimate
+    # Conditioning a whole record
 
+    record_neighbor_count: int = 30
+    """Each cell is regressed on this many of its predecessors."""
+    exact_record_cells: tuple[int, int] = (256, 1024)
+    """Up to twice as many cells as samples, clipped to this range, it is regressed on all of them, which is exact."""
+    start_nugget: float = 0.01
+    """The first factor is that of the separable fit, with its variances raised by this fraction."""
+    record_jitter: float = 1e-4
+    """The same fraction for the later factors. It bounds the number of conjugate-gradient steps."""
+    singular_record_jitter: float = 1e-3
+    """Replaces it where a mode lost rank. Its relations would add steps, and are imposed afterwards."""
     max_redraw_rounds: int = 8
-    redraw_fold_count: int = 5
-    """Each fold's gaps are drawn from a fit to the other folds."""
-    redraw_tolerance: float = 0.5
-    """Rounds stop once the conditional means change the covariance by less than this multiple of its sampling error."""
-    redraw_rtol: float = 0.02
-    """The tolerance of the conditional means."""
+    min_fill_rounds: int = 2
+    record_mean_tolerance: float = 0.03
+    """The error of the conditional means, as a fraction of the conditional standard deviations."""
+    record_draw_tolerance: float = 0.1
+    """The same for a draw."""
+    variance_draw_count: int = 16
+    """The number of draws behind the standard deviations of a fill."""
+    fill_block_values: int = 2**23
+    """A record that is too large for memory is filled in blocks of about this many values."""
+    block_edge_correlation: float = 0.05
+    """Each block is extended on both sides, until the autocorrelation has decayed to this."""
 
     # Downweighting and outliers
 
-    radius_quantile: float = 0.995
-    """A sample's radius is scaled down to this quantile of the radii of Gaussian samples."""
+    downweighting_quantile: float = 0.995
+    """A sample's Mahalanobis distance is scaled down to this quantile of those of Gaussian samples."""
     max_downweighting_rounds: int = 3
     refit_scale_ratio: float = 3.0
     """The separable fit is repeated if a sample's scale grows by more than this factor."""
@@ -95,13 +114,13 @@ class FitSettings:
     extreme_value_fence: float = 20.0
     """A value is extreme beyond this multiple of the 80% quantile of its cell's absolute deviations."""
     outlier_fence: float = 6.0
-    """A sample is an outlier candidate if its log radius exceeds the median by this multiple of the upper quartile."""
+    """A sample is a candidate outlier if its log distance exceeds the median by this times the upper quartile."""
     min_outlier_ratio: float = 9.0
-    """It must also have at least this multiple of the median squared radius."""
+    """It must also have at least this multiple of the median squared distance."""
     regime_fraction: float = 0.05
-    """Candidates are compared with the radius that this fraction of the sample weight exceeds."""
+    """Candidates are compared with the distance that this fraction of the sample weight exceeds."""
     max_regime_ratio: float = 25.0
-    """A candidate above this multiple of that squared radius is isolated, and is an outlier."""
+    """A candidate above this multiple of that squared distance is isolated, and is an outlier."""
     norm_ratio_margin: float = 2.0
     """A candidate is an outlier if its whitened norm ratio is outside the other samples' range by this factor."""
 
@@ -156,6 +175,8 @@ class FitSettings:
     """Algorithm 1 stops once an iteration changes the train by less than this multiple of its sampling error."""
     root_tolerance: float = 0.05
     """The train's square root is solved to this multiple of that error."""
+    min_widening_norm: float = 0.1
+    """The root gains an outer factor for each part of its square above this multiple of that error."""
     max_root_steps: int = 6
     max_root_flops: float = 1e12
     """Given ranks are refused if one product in that solve would cost more."""
@@ -178,8 +199,8 @@ class FitSettings:
     search_iterations: int = 2
     search_tolerance: float = 0.3
     """`train_tolerance`, for the folds."""
-    rank_gain_tolerance: float = 1e-5
-    """Lower ranks are preferred if their held-out gain per cell is within this of the best."""
+    rank_gain_z_score: float = 2.0
+    """Higher ranks must gain this many standard errors. One would not allow for their being the best of many."""
     box_cells: int = 400
     """The held-out likelihood is that of boxes of at most this many cells."""
     max_boxes_per_fold: int = 4
@@ -199,7 +220,7 @@ class FitSettings:
     """The weights when there are too few samples to hold any out."""
     min_separable_weight: float = 1e-6
     """Keeps the sum positive definite, unless the spectral term does."""
-    variance_ratio_range: tuple[float, float] = (0.8, 1.2)
+    variance_ratio_range: tuple[float, float] = (0.95, 1.05)
     """The weights keep the mean ratio of the estimate's variances to the sample's in this range."""
     max_newton_steps: int = 15
     deviance_tolerance: float = 1.5e-3
@@ -209,6 +230,14 @@ class FitSettings:
 
     # The final variances
 
+    max_index_count: int = 8
+    """The estimate gives this many large-scale indices the covariance that they have in the samples."""
+    min_samples_per_index: int = 3
+    ungraphed_roughness_step: float = 0.03
+    """The roughness of the i-th pattern of a mode without a graph is i times this."""
+    roughness_rtol: float = 0.01
+    """Patterns whose roughness differs by less than this fraction are equally smooth."""
+
     variance_tail: float = 0.005
     """Each cell's variance is clipped to the chi-squared interval with this probability in each tail."""
     min_interval_dof: float = 44.0
@@ -216,4 +245,5 @@ class FitSettings:
 
     def get_default_imputation(self, value_count: int) -> ImputationSettings:
         """The default estimator's imputation settings for samples of this many values."""
-        return self.fast_imputation if value_count >= self.min_single_precision_values else self.imputation
+        settings = self.fast_imputation if value_count >= self.min_single_precision_values else self.imputation
+        return replace(settings, neighbor_count=self.mode_neighbor_count)

@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 from ..decomposition.train import TensorTrain
 from ..linalg.elementwise import conjugate_transpose, invert_nonzero
 from ..linalg.krylov import apply_in_single_precision
+from ..linalg.vecchia import CellPairs
 from ..runtime import Array, Shape
 from ..runtime.memory import require_memory
 from ..runtime.progress import refresh_progress
@@ -22,6 +23,7 @@ from .terms import BoxIndices, LowRankTerm, PositiveTerm, ScaledTerm, SeparableT
 from .whitening import Whitening
 
 _CACHE_VALUE_COUNT = 2**17
+LARGE_SCALE_TERM = "large_scales"  # the name of a covariance's only `LowRankUpdate`
 
 
 class WeightedTerm(NamedTuple):
@@ -149,6 +151,14 @@ class Covariance:
             term.add_entries(rows.scale(weight), columns, entries)
         return entries
 
+    def compute_standardized_pairs(self, pairs: CellPairs) -> Array:
+        """The weighted sum of the terms at ``pairs`` of cells, without the cells' scales."""
+        entries = np.zeros(len(pairs.partners), self.dtype)
+        for weight, term in self._fused_terms:
+            refresh_progress()
+            entries += weight * term.compute_pairs(pairs, self.shape)
+        return entries
+
     def take(self, labels: BoxIndices) -> Self:
         """The marginal on the box of cells that these labels span."""
         terms = {name: WeightedTerm(weight, term.take(labels)) for name, (weight, term) in self.terms.items()}
@@ -159,17 +169,21 @@ class Covariance:
         terms = {name: WeightedTerm(weight, term.tabulate(pair_counts)) for name, (weight, term) in self.terms.items()}
         return replace(self, terms=terms)
 
+    @cached_property
+    def _summed_terms(self) -> list[WeightedTerm]:
+        """The terms other than the low-rank update."""
+        return [weighted for name, weighted in self.terms.items() if name != LARGE_SCALE_TERM]
+
     @property
     def has_root(self) -> bool:
-        return all(weight > 0 and isinstance(term, PositiveTerm) for weight, term in self.terms.values())
+        return all(weight > 0 and isinstance(term, PositiveTerm) for weight, term in self._summed_terms)
 
     @cached_property
     def _root_blocks(self) -> list[_RootBlock]:
         blocks = []
         start = 0
-        for name, (weight, term) in self.terms.items():
-            if weight < 0 or not isinstance(term, PositiveTerm):
-                raise TypeError(f"term {name!r} has no root: type={type(term).__name__}, weight={weight}")
+        for weight, term in self._summed_terms:
+            assert isinstance(term, PositiveTerm)
             stop = start + prod(term.latent_shape)
             blocks.append(_RootBlock(weight**0.5, term, slice(start, stop)))
             start = stop
@@ -180,7 +194,7 @@ class Covariance:
         return self._root_blocks[-1].columns.stop
 
     def apply_root(self, z: Array) -> Array:
-        """The terms' roots, concatenated horizontally, times rows (n, root_width)."""
+        """The roots of all terms but the update, concatenated horizontally, times rows (n, root_width)."""
         parts = (
             scale * term.apply_root(z[:, columns].reshape(len(z), *term.latent_shape))
             for scale, term, columns in self._root_blocks

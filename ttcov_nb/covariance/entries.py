@@ -7,7 +7,8 @@ from math import prod
 import numpy as np
 import scipy.sparse
 
-from ..kernels.entries import accumulate_kronecker_entries
+from ..kernels.entries import accumulate_kronecker_entries, compute_pair_products
+from ..linalg.vecchia import CellPairs
 from ..runtime import Array, Shape
 
 
@@ -78,3 +79,12 @@ def add_kronecker_entries(matrices: Sequence[Array], rows: CellSet, columns: Cel
         columns.weights,
         out,
     )
+
+
+def compute_gram_pairs(rows: Array, pairs: CellPairs) -> Array:
+    """The entries at ``pairs`` of the sum of the outer products of ``rows`` (k, p, q, r), in double precision."""
+    cells = np.arange(len(pairs.starts) - 1)
+    columns = np.ascontiguousarray(rows.reshape(len(rows), len(cells)).T)
+    entries = np.empty(len(pairs.partners), np.result_type(rows, float))
+    pairs.run_by_rows(lambda task_cells: compute_pair_products(columns, task_cells, *pairs, entries), cells)
+    return entries

@@ -8,12 +8,13 @@ from math import prod
 import numpy as np
 
 from ..decomposition.train import TensorTrain
-from ..kernels.entries import accumulate_train_entries
+from ..kernels.entries import accumulate_train_entries, accumulate_train_pairs
 from ..linalg.elementwise import conjugate_transpose
 from ..linalg.tt_svd import decompose_tensor
+from ..linalg.vecchia import CellPairs
 from ..runtime import Array
 from ..runtime.memory import fits_in_memory
-from ..runtime.threads import map_row_blocks
+from ..runtime.threads import map_row_blocks, split_range
 from .entries import CellSet
 
 _TASK_VALUE_COUNT = 2**19
@@ -139,3 +140,18 @@ class FactorTables:
                 columns.weights,
                 out,
             )
+
+    def compute_pairs(self, pairs: CellPairs) -> Array:
+        """The entries at ``pairs``. The middle mode's table is computed for a range of its labels at a time."""
+        p, q, r = self.shape
+        first = self.functions[0](np.arange(p), np.arange(p))[:, :, 0]
+        last = self.functions[2](np.arange(r), np.arange(r))[..., 0]
+        cells = np.arange(p * q * r).reshape(p, q, r)
+        entries = np.zeros(len(pairs.partners))
+        for span in split_range(q, _MAX_TABLE_VALUE_COUNT // (q * self._factor_counts[1])):
+            middle = self.functions[1](np.arange(q)[span], np.arange(q))
+            entries = entries.astype(np.result_type(entries, first, middle, last), copy=False)
+            tables = [np.ascontiguousarray(table, entries.dtype) for table in (first, middle, last)]
+            kernel = partial(accumulate_train_pairs, *tables, span.start, starts=pairs.starts, partners=pairs.partners)
+            pairs.run_by_rows(partial(kernel, out=entries), cells[:, span].ravel())
+        return entries

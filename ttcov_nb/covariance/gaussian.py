@@ -12,7 +12,8 @@ from ..runtime import Array
 from ..runtime.progress import refresh_progress
 from ..runtime.threads import BATCH_VALUE_COUNT, map_row_blocks, split_range
 from . import roots
-from .conditioning import Conditional, compute_logdet, solve_on_support
+from .conditional_variance import ConditionalDistribution
+from .conditioning import compute_logdet, solve_on_support
 from .covariance import Covariance
 from .definite import create_solver_state
 from .observation import ObservationPatterns
@@ -122,9 +123,11 @@ class Gaussian:
         self.require_matching_type(x)
         return self.get_solver_state().support.apply(x - self.mean)
 
-    def _condition_on(self, deviations: Array, noise: Array | None = None) -> Conditional:
+    def _condition_on(self, deviations: Array, noise: Array | None = None) -> ConditionalDistribution:
         state = self.get_solver_state()
-        return Conditional(state, ObservationPatterns.from_masks(state.support, ~np.isnan(deviations), noise))
+        return ConditionalDistribution(
+            state, ObservationPatterns.from_masks(state.support, ~np.isnan(deviations), noise)
+        )
 
     def impute(self, x: Array, noise: Array | None = None, rtol: float | None = None) -> Array:
         """x with the conditional mean at its NaNs. ``noise`` is one row of variances over the support."""

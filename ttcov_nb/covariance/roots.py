@@ -1,22 +1,28 @@
-"""Whitening, and the square root that it defines for a covariance whose terms have none.
+"""Whitening and square roots. The root is that of the terms or, if they have none, the one that whitening defines.
 
 With the transform T of `IterativeSystem` and ``A = T C T^H``, the matrix ``G = A**-0.5 T`` has ``G C G^H = I``, and
 ``C G^H`` is a root of C.
 """
 
-import numpy as np
+from dataclasses import replace
 
-from ..linalg.elementwise import conjugate_transpose
+import numpy as np
+import scipy.linalg
+
+from ..linalg.elementwise import conjugate_transpose, invert_nonzero
+from ..linalg.kronecker import compute_inner_products
 from ..linalg.krylov import ConvergenceError
 from ..runtime import Array
 from ..runtime.blas import allow_blas_threads
 from ..runtime.memory import require_memory
 from ..runtime.threads import map_row_blocks
+from .conditioning import solve_on_support
+from .covariance import LARGE_SCALE_TERM
 from .direct import factorize_observation, form_observed_covariance
 from .observation import ObservationPatterns, group_rows
 from .selection import Method, Task, can_factorize, select_solver
 from .state import SolverState
-from .terms import create_unit_vectors
+from .terms import LowRankUpdate, create_unit_vectors
 
 
 def _form_inverse_root(state: SolverState) -> Array:
@@ -86,6 +92,37 @@ def whiten(state: SolverState, values: Array) -> Array:
     return whitened
 
 
+def _get_root_update(state: SolverState) -> tuple[Array, Array]:
+    """Fields F and G (k, p, q, r) such that ``(I + F G^H) R`` is a root, where R is that without the low-rank update.
+
+    For the update ``V D V^H`` and ``G = (R R^H)^-1 V``, this holds with ``F = V (I + sqrt(I + D V^H G))^-1 D``.
+    """
+    covariance = state.covariance
+    if state.root_update is None:
+        update = covariance.terms[LARGE_SCALE_TERM].term
+        assert isinstance(update, LowRankUpdate)
+        rows = update.rows * covariance.scales
+        if update.duals is None:
+            terms = {name: term for name, term in covariance.terms.items() if name != LARGE_SCALE_TERM}
+            remainder = SolverState(replace(covariance, terms=terms), state.config)
+            duals = state.support.adjoint(solve_on_support(remainder, state.support.apply(rows)))
+        else:
+            duals = update.duals * invert_nonzero(covariance.scales)
+        identity = np.eye(len(rows))
+        root = scipy.linalg.sqrtm(identity + update.gains[:, None] * compute_inner_products(duals, rows).T)
+        coefficients = np.linalg.solve(identity + root, np.diag(update.gains))
+        state.root_update = np.tensordot(coefficients.T, rows, 1), duals
+    return state.root_update
+
+
+def _update_root(state: SolverState, x: Array, is_adjoint: bool) -> Array:
+    """``I + F G^H``, or its adjoint, times a batch."""
+    if LARGE_SCALE_TERM not in state.covariance.terms:
+        return x
+    left, right = _get_root_update(state)[:: -1 if is_adjoint else 1]
+    return x + np.tensordot(compute_inner_products(x, right), left, 1)
+
+
 def get_root_width(state: SolverState) -> int:
     if state.covariance.has_root:
         return state.covariance.root_width
@@ -95,13 +132,13 @@ def get_root_width(state: SolverState) -> int:
 def apply_root(state: SolverState, z: Array) -> Array:
     """The terms' own root, or else ``C G^H``, times rows (n, root width), as a batch (n, p, q, r)."""
     if state.covariance.has_root:
-        return state.covariance.apply_root(z)
+        return _update_root(state, state.covariance.apply_root(z), is_adjoint=False)
     weights = state.get_root_system().apply_transform_adjoint(_apply_inverse_root(state, z))
     return state.covariance.matvec(state.support.adjoint(weights))
 
 
 def apply_root_adjoint(state: SolverState, x: Array) -> Array:
     if state.covariance.has_root:
-        return state.covariance.apply_root_adjoint(x)
+        return state.covariance.apply_root_adjoint(_update_root(state, x, is_adjoint=True))
     values = state.support.apply(state.covariance.matvec(x))
     return _apply_inverse_root(state, state.get_root_system().apply_transform(values))

@@ -28,6 +28,7 @@ class SolverState:
     system: IterativeSystem | None = None
     root_system: WhitenedSystem | None = None
     dense_inverse_root: Array | None = None  # of the whitened matrix of `root_system`
+    root_update: tuple[Array, Array] | None = None
 
     def __post_init__(self) -> None:
         self.support = Observation(self.covariance.shape, np.flatnonzero(self.covariance.support))

@@ -6,13 +6,16 @@ from itertools import pairwise
 
 import numpy as np
 
+from ..decomposition.train import TensorTrain
 from ..kernels.products import transpose_matrix
 from ..kernels.tapered import accumulate_row_products, accumulate_tapered_entries, form_row_products
 from ..linalg.elementwise import to_single
 from ..linalg.panels import PanelMatrix
-from ..runtime import Array
+from ..linalg.vecchia import CellPairs
+from ..runtime import Array, Shape
 from ..runtime.threads import map_parallel, map_row_blocks, split_range
-from .entries import CellSet
+from .entries import CellSet, compute_gram_pairs
+from .factor_tables import FactorTables
 
 _CACHE_VALUE_COUNT = 2**18
 _GRAM_VALUE_COUNT = 2**16
@@ -124,3 +127,11 @@ class TaperedSum:
             accumulate_tapered_entries(
                 gram, first, middle, last, indices[span], outputs[span], columns.fibers, column_labels, out
             )
+
+    def compute_pairs(self, pairs: CellPairs, shape: Shape) -> Array:
+        """The sum of the tapers is a train with a diagonal core."""
+        first, middle, last = (np.array([taper[mode] @ taper[mode].T for taper in self._roots]) for mode in range(3))
+        core = np.diag(self._weights)[:, :, None, None] * middle
+        entries = compute_gram_pairs(self._rows, pairs)
+        entries *= FactorTables.from_train(TensorTrain(first, core, last)).compute_pairs(pairs)
+        return entries

@@ -13,13 +13,15 @@ from ..decomposition.train import TensorTrain
 from ..linalg.dense import compute_gram
 from ..linalg.elementwise import cast_to_precision, conjugate_transpose, square_magnitude
 from ..linalg.kronecker import apply_kronecker, compute_inner_products, form_kronecker
-from ..runtime import Array
+from ..linalg.vecchia import CellPairs
+from ..runtime import Array, Shape
 from ..runtime.threads import BATCH_VALUE_COUNT, map_parallel, map_row_blocks, split_range
-from .entries import CellSet, add_kronecker_entries
+from .entries import CellSet, add_kronecker_entries, compute_gram_pairs
 from .factor_tables import FactorTables
 from .tapered import TaperedSum
 
 _CACHE_VALUE_COUNT = 2**17
+_PAIR_BLOCK_CELLS = 256
 
 type BoxIndices = Sequence[Array]  # for each mode, the indices of some of its labels
 type Matrices = tuple[Array, ...]  # one for each mode
@@ -110,6 +112,20 @@ class Term(ABC):
             products = self.matvec(create_unit_vectors(rows.cells[span], rows.shape))
             np.add.at(out, rows.output_indices[span], rows.weights[span, None] * columns.gather(products).conj())
 
+    def compute_pairs(self, pairs: CellPairs, shape: Shape) -> Array:
+        """The entries at ``pairs`` of cells of this ``shape``. This default reads them from blocks of the matrix."""
+        cells = np.flatnonzero(np.diff(pairs.starts))
+        parts = []
+        for span in split_range(len(cells), _PAIR_BLOCK_CELLS):
+            row_cells = cells[span]
+            partners = np.unique_inverse(pairs.partners[pairs.starts[row_cells[0]] : pairs.starts[row_cells[-1] + 1]])
+            rows, columns = (CellSet.from_cells(shape, x, np.ones(len(x))) for x in (row_cells, partners.values))
+            block = np.zeros((len(rows), len(columns)), np.result_type(float, *self.get_arrays()))
+            self.add_entries(rows, columns, block)
+            row_indices = np.repeat(np.arange(len(rows)), np.diff(pairs.starts)[row_cells])
+            parts.append(block[row_indices, partners.inverse_indices])
+        return np.concatenate(parts)
+
 
 class PositiveTerm(Term):
     """A term ``R @ R.H``, which is positive semidefinite by its form."""
@@ -148,6 +164,9 @@ class TrainEntriesTerm(Term):
     def add_entries(self, rows: CellSet, columns: CellSet, out: Array) -> None:
         self._tables.add_entries(rows, columns, out)
 
+    def compute_pairs(self, pairs: CellPairs, shape: Shape) -> Array:
+        return self._tables.compute_pairs(pairs)
+
 
 def take_rows(matrices: Sequence[Array], labels: BoxIndices) -> Matrices:
     return tuple(matrix[..., indices, :] for matrix, indices in zip(matrices, labels))
@@ -160,6 +179,15 @@ def take_cells(fields: Array, labels: BoxIndices) -> Array:
 
 def _sum_outer_products(rows: Array) -> Array:
     return compute_gram(rows.reshape(len(rows), prod(rows.shape[1:])).T)
+
+
+def _add_product_entries(row_values: Array, column_values: Array, rows: CellSet, out: Array) -> None:
+    """Add the rows of ``row_values.T @ column_values.conj()`` to their outputs."""
+    left = np.zeros((len(out), len(row_values)), out.dtype)
+    np.add.at(left, rows.output_indices, row_values.T)
+    right = column_values.conj()
+    for span in split_range(len(out), max(64, _CACHE_VALUE_COUNT // out.shape[1])):
+        out[span] += left[span] @ right
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,6 +218,9 @@ class DiagonalTerm(PositiveTerm):
         column_indices = np.searchsorted(columns.cells, rows.cells[is_shared])
         entries = rows.gather(self.variances)[is_shared] * columns.weights[column_indices]
         np.add.at(out, (rows.output_indices[is_shared], column_indices), entries)
+
+    def compute_pairs(self, pairs: CellPairs, shape: Shape) -> Array:
+        return pairs.take_rows(self.variances) * (pairs.take_rows(np.arange(prod(shape))) == pairs.partners)
 
     def diagonal(self) -> Array:
         return self.variances
@@ -222,20 +253,52 @@ class LowRankTerm(PositiveTerm):
         return map_row_blocks(lambda block: compute_inner_products(block, self.rows), x, 64 * x[0].size)
 
     def add_entries(self, rows: CellSet, columns: CellSet, out: Array) -> None:
-        left = np.zeros((len(out), len(self.rows)), out.dtype)
-        np.add.at(left, rows.output_indices, rows.gather(self.rows).T)
-        right = columns.gather(self.rows).conj()
-        for span in split_range(len(out), max(64, _CACHE_VALUE_COUNT // len(columns))):
-            out[span] += left[span] @ right
+        _add_product_entries(rows.gather(self.rows), columns.gather(self.rows), rows, out)
+
+    def compute_pairs(self, pairs: CellPairs, shape: Shape) -> Array:
+        return compute_gram_pairs(self.rows, pairs)
 
     def diagonal(self) -> Array:
-        return np.einsum("kabc,kabc->abc", self.rows.conj(), self.rows).real
+        return np.einsum("kabc,kabc->abc", self.rows.conj(), self.rows, dtype=np.result_type(self.rows, float)).real
 
     def to_dense(self) -> Array:
         return _sum_outer_products(self.rows)
 
     def take(self, labels: BoxIndices) -> LowRankTerm:
         return LowRankTerm(take_cells(self.rows, labels))
+
+
+@dataclass(frozen=True, eq=False)
+class LowRankUpdate(Term):
+    """``V diag(gains) V^H`` with the ``rows`` as V, for gains of either sign. It may only be added to a larger sum.
+
+    A root of the total needs the ``duals``: the inverse of the other terms' sum times V. A marginal's are unknown.
+    """
+
+    rows: Array  # (k, p, q, r)
+    gains: Array  # (k,)
+    duals: Array | None = None
+
+    @property
+    def flops(self) -> float:
+        return 4 * self.rows.size
+
+    def matvec(self, x: Array) -> Array:
+        outer = LowRankTerm(self.rows)
+        return outer.apply_root(outer.apply_root_adjoint(x) * self.gains)
+
+    def add_entries(self, rows: CellSet, columns: CellSet, out: Array) -> None:
+        _add_product_entries(rows.gather(self.rows), self.gains[:, None] * columns.gather(self.rows), rows, out)
+
+    def diagonal(self) -> Array:
+        return np.tensordot(self.gains, square_magnitude(self.rows), 1)
+
+    def to_dense(self) -> Array:
+        flat = self.rows.reshape(len(self.rows), -1)
+        return flat.T * self.gains @ flat.conj()
+
+    def take(self, labels: BoxIndices) -> LowRankUpdate:
+        return LowRankUpdate(take_cells(self.rows, labels), self.gains)
 
 
 @dataclass(frozen=True, eq=False)
@@ -462,6 +525,9 @@ class ScaledTerm(PositiveTerm):
 
     def add_entries(self, rows: CellSet, columns: CellSet, out: Array) -> None:
         self.term.add_entries(rows.scale(self.scales), columns.scale(self.scales), out)
+
+    def compute_pairs(self, pairs: CellPairs, shape: Shape) -> Array:
+        return self.term.compute_pairs(pairs, shape) * pairs.take_products(self.scales)
 
     def diagonal(self) -> Array:
         return self.term.diagonal() * self.scales**2

@@ -27,18 +27,18 @@ def clip_ranks(ranks: Ranks, shape: Shape) -> Ranks:
     return min(ranks[0], shape[0] ** 2), min(ranks[1], shape[2] ** 2)
 
 
-def _find_lowest_ranks(is_sufficient: Array) -> Ranks:
+def find_lowest_ranks(is_sufficient: Array) -> Ranks:
     """Find the ranks with the smallest product among those whose entry [J - 1, K - 1] is true."""
     candidates = np.argwhere(is_sufficient) + 1
     J, K = candidates[np.argmin(candidates.prod(axis=1))]
     return int(J), int(K)
 
 
-def select_best_truncation(gains: Array, atol: float = 0.0) -> Ranks:
-    """Select the lowest ranks whose gain over ranks (1, 1) is within 0.1% plus ``atol`` of the largest."""
+def select_best_truncation(gains: Array) -> Ranks:
+    """Select the lowest ranks whose gain over ranks (1, 1) is within 0.1% of the largest."""
     best_gain = gains.max()
-    tolerance = 1e-3 * (best_gain - gains[0, 0]) + 1e-13 * abs(gains[0, 0]) + atol
-    return _find_lowest_ranks(gains >= best_gain - tolerance)
+    tolerance = 1e-3 * (best_gain - gains[0, 0]) + 1e-13 * abs(gains[0, 0])
+    return find_lowest_ranks(gains >= best_gain - tolerance)
 
 
 def search_with_caps(select_within: Callable[[Ranks], Ranks], backend: MomentBackend, max_rank: int) -> Ranks:
@@ -89,7 +89,7 @@ def select_ranks_by_tolerance(backend: MomentBackend, tolerance: float) -> Ranks
         _, train = _run_short_fit(backend, caps)
         squared_norms = square_magnitude(train.W).sum(axis=(2, 3)).cumsum(axis=0).cumsum(axis=1)
         is_reached = squared_norms[-1, -1] >= required_norm
-        return _find_lowest_ranks(squared_norms >= required_norm) if is_reached else caps
+        return find_lowest_ranks(squared_norms >= required_norm) if is_reached else caps
 
     ranks = search_with_caps(select_within, backend, _UNLIMITED_RANK)
     if not is_reached:

@@ -66,7 +66,7 @@ class Diagnostics:
     separable_score: float = _expose_field("separable_score", "The held-out score of the separable fit.")
     screen: Array = _expose_field("screen", "Entry [J - 1, K - 1] estimates the score gained over ranks (1, 1).")
     changes: Array = _expose_field("changes", "The relative change of the fit in each iteration.")
-    outliers: Array = _expose_field("outliers", "The indices of the samples that were set aside as outliers.")
+    outliers: Array = _expose_field("outliers", "The indices of the samples that were excluded as outliers.")
     held_out_coverage: float = _expose_field(
         "held_out_coverage", "The fraction of held-out values inside their 95% interval, given their neighbors."
     )

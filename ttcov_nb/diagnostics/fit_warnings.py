@@ -1,5 +1,11 @@
 """Warnings about a fit, from what it recorded."""
 
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from warnings import warn
+
 import numpy as np
 
 from ..covariance.covariance import DefiniteCovariance
@@ -10,6 +16,17 @@ _MIN_SIGNAL_TO_NOISE = 1.1  # of a singular value
 _MAX_FINAL_CHANGE = 0.01
 _MIN_SCORE_GAIN = 1e-3
 _ITERATIVE_METHODS = ("hardtth", "tucker_hooi")
+
+
+class FitWarning(UserWarning):
+    """A fit excluded some samples or values."""
+
+
+def warn_of_exclusions(messages: Sequence[str]) -> None:
+    """Issue one `FitWarning` for all ``messages``, attributed to the user's call."""
+    if messages:
+        library_paths = (str(Path(__file__).parents[1]) + os.sep, contextlib.__file__)
+        warn(" ".join(messages), FitWarning, skip_file_prefixes=library_paths)
 
 
 def _check_ranks(report: FitReport, ranks: Ranks) -> list[str]:
@@ -26,8 +43,9 @@ def _check_ranks(report: FitReport, ranks: Ranks) -> list[str]:
         if 1 < rank <= len(singular_values) and np.isfinite(noise_level) and not is_signal[rank - 1]:
             signal_count = max(1, int(np.count_nonzero(is_signal)))
             warnings.append(
-                f"The weakest of the {name} = {rank} components is not clear of the noise; {signal_count} "
-                f"{'is' if signal_count == 1 else 'are'}. {effect}, so lower {name} or add samples."
+                f"The weakest of the {name} = {rank} components has the singular value "
+                f"{singular_values[rank - 1]:.3g}, and sampling noise reaches {noise_level:.3g}; {signal_count} "
+                f"{'exceeds' if signal_count == 1 else 'exceed'} it by 10%. {effect}, so lower {name} or add samples."
             )
     return warnings
 

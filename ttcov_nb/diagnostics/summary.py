@@ -23,7 +23,7 @@ def get_summary_lines(diagnostics: Diagnostics, layout: Layout) -> dict[str, str
     }
     if diagnostics.n_samples:
         sample_counts = {
-            "set aside as outliers": len(diagnostics.outliers),
+            "excluded as outliers": len(diagnostics.outliers),
             "empty, left out": diagnostics.n_empty,
             "values missing": diagnostics.n_gaps,
         }
@@ -45,8 +45,8 @@ def get_summary_lines(diagnostics: Diagnostics, layout: Layout) -> dict[str, str
     return lines
 
 
-def format_text(lines: Mapping[str, str]) -> str:
-    return "\n".join(["<ttcov_nb.Model>", *(f"  {name:<11} {text}" for name, text in lines.items())])
+def format_text(lines: Mapping[str, str], class_name: str = "Model") -> str:
+    return "\n".join([f"<ttcov_nb.{class_name}>", *(f"  {name:<11} {text}" for name, text in lines.items())])
 
 
 def format_html(lines: Mapping[str, str], title: str = "ttcov_nb.Model") -> str:

@@ -8,8 +8,6 @@ import scipy.fft
 from ..data.statistics import get_probe_cells
 from ..linalg.elementwise import square_magnitude
 from ..runtime import Array
-from .default.likelihood import Score
-from .default.outliers import ScreenedSamples
 from .measurement import MeasuredSamples
 
 _MIN_SAMPLES = 24
@@ -17,7 +15,6 @@ _MAX_VARIANCE_FRACTION = 0.5
 _OVERSAMPLING = 4  # of the periodogram
 _MIN_CYCLES = 1.5  # in the record
 _MAX_IMPROPRIETY = 0.3
-_MAX_HELD_OUT_DISTANCE = 1.3  # per cell; at this, 95% intervals cover 91%
 _MAX_REFIT_COUNT_RATIO = 3
 _MAX_LISTED = 3
 _ADVICE = "Remove it first, unless the covariance should describe it."
@@ -31,14 +28,11 @@ def _find_peak_period(power: Array, peak: int, sample_count: int) -> float:
     return float(_OVERSAMPLING * sample_count / (peak + offset))
 
 
-def _compute_periodogram(series: Array) -> Array:
-    """The oversampled power of series (n, cells), summed over the cells through their autocovariance."""
-    sample_count = len(series)
-    rows = np.ascontiguousarray(np.ascontiguousarray(series).view(float).T, np.float32)
-    length = scipy.fft.next_fast_len(2 * sample_count, real=True)
-    spectra = scipy.fft.rfft(rows, length)
-    autocovariance = scipy.fft.irfft(square_magnitude(spectra).sum(axis=0, dtype=float), length)[:sample_count]
-    return 2 * scipy.fft.rfft(autocovariance, _OVERSAMPLING * sample_count).real - autocovariance[0]
+def compute_autocovariance(series: Array) -> Array:
+    """The lagged products of real series (n, cells), summed over the times and the cells."""
+    length = scipy.fft.next_fast_len(2 * len(series), real=True)
+    spectra = scipy.fft.rfft(np.ascontiguousarray(series.T), length)
+    return scipy.fft.irfft(square_magnitude(spectra).sum(axis=0, dtype=float), length)[: len(series)]
 
 
 def _check_trend_and_cycle(series: Array) -> list[str]:
@@ -50,7 +44,8 @@ def _check_trend_and_cycle(series: Array) -> list[str]:
     if trend_fraction > _MAX_VARIANCE_FRACTION:
         return [f"A trend holds {trend_fraction:.0%} of the variance. {_ADVICE}"]
 
-    power = _compute_periodogram(series)
+    autocovariance = compute_autocovariance(np.ascontiguousarray(series).view(float).astype(np.float32))
+    power = 2 * scipy.fft.rfft(autocovariance, _OVERSAMPLING * sample_count).real - autocovariance[0]
     first_frequency = int(_MIN_CYCLES * _OVERSAMPLING)
     peak = first_frequency + int(power[first_frequency:].argmax())
     cycle_fraction = min(2 * power[peak] / sample_count / total, 1)
@@ -95,58 +90,10 @@ def find_data_warnings(measured: MeasuredSamples) -> tuple[str, ...]:
     return tuple(warnings)
 
 
-def _format_list(items: list[str], total_count: int) -> str:
-    remainder = f"; and {total_count - len(items):,} more" if total_count > len(items) else ""
-    return "; ".join(items) + remainder
-
-
-def describe_screening(screened: ScreenedSamples, format_cell: Callable[[int], str]) -> tuple[str, ...]:
-    """Say which values and samples the default estimator set aside."""
-    warnings = []
-    extreme_values = screened.extreme_values
-    if len(extreme_values):
-        locations = [f"sample {position} at {format_cell(cell)}" for position, cell in extreme_values[:_MAX_LISTED]]
-        warnings.append(
-            "An extreme value was treated as a gap, so it affects no other cell: "
-            f"{_format_list(locations, len(extreme_values))}. If it is an error or a fill value, make it NaN."
-        )
-    outlier_count = len(screened.outlier_indices)
-    if outlier_count:
-        subject = (
-            "1 sample was set aside as an outlier"
-            if outlier_count == 1
-            else f"{outlier_count:,} samples were set aside as outliers"
-        )
-        warnings.append(f"{subject}: see diagnostics.outliers. Pass robust=False to count every sample in full.")
-    return tuple(warnings)
-
-
-def describe_drift(fold_scores: Sequence[Score]) -> tuple[str, ...]:
-    """Warn if a fold's held-out samples are significantly further from its fit than a calibrated model allows."""
-    # A mean of m squared Gaussian values has the standard error sqrt(2 / m).
-    distances = [
-        score.distance
-        for score in fold_scores
-        if score.distance > _MAX_HELD_OUT_DISTANCE * (1 + 3 * (2 / score.value_count) ** 0.5)
-    ]
-    if not distances:
-        return ()
-    return (
-        f"Some held-out samples score far worse than the fitted ones: their squared distance is {max(distances):.3g} "
-        "per cell, where 1 is calibrated. The samples drift or cluster, so intervals for new samples will be too "
-        "narrow. Remove the drift, or pass classes=.",
-    )
-
-
-def describe_gappy_anomalies(regressor_count: int, observed_fraction: float) -> tuple[str, ...]:
-    """Warn that a climatology of the observed values has an error at each gap, which no covariance of cells holds."""
-    if not regressor_count or observed_fraction == 1:
-        return ()
-    return (
-        "A climatology was removed from this record, which has gaps. If it is the mean of the record's own observed "
-        "values, its error adds to that of each imputed value, and impute's std omits it. On a short record, impute "
-        "the raw values first, or remove an independent climatology.",
-    )
+def format_list[Item](items: Sequence[Item] | Array, format_item: Callable[[Item], str]) -> str:
+    """The first few items, and the number of the others."""
+    remainder = f"; and {len(items) - _MAX_LISTED:,} more" if len(items) > _MAX_LISTED else ""
+    return "; ".join(map(format_item, items[:_MAX_LISTED])) + remainder
 
 
 def describe_refit(
@@ -155,7 +102,7 @@ def describe_refit(
     """Warn of cells that only the first fit covers, and of ``sample_counts`` (fit, refit) that differ widely."""
     warnings = []
     if len(lost_cells):
-        locations = _format_list([format_cell(cell) for cell in lost_cells[:_MAX_LISTED]], len(lost_cells))
+        locations = format_list(lost_cells, format_cell)
         warnings.append(f"data has no values for cells of the first fit, so this model masks them: {locations}.")
     fit_count, refit_count = sample_counts
     if fit_count and max(sample_counts) > _MAX_REFIT_COUNT_RATIO * min(sample_counts):

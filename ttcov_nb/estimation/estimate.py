@@ -87,6 +87,7 @@ class FitReport:
     mean_distance: float = np.nan  # of held-out samples, squared and per cell
     held_out_coverage: float = np.nan
     warnings: tuple[str, ...] = ()  # about the samples
+    exclusions: tuple[str, ...] = ()  # those of the warnings that name excluded samples or values
     screen: Array = field(default_factory=_create_zeros(0, 0))
     spectra: Deferred[Spectra] = field(
         default_factory=lambda: Deferred(Spectra(np.zeros(0), np.zeros(0), np.full(2, np.nan)))

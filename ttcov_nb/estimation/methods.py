@@ -1,56 +1,29 @@
 """From samples to an estimate, by any method."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ..config import Config
 from ..covariance.covariance import TrainCovariance
 from ..data.samples import Samples
-from ..data.statistics import SampleMetadata
 from ..decomposition.backend import check_rank_cost, require_factor_memory, require_packing_memory
 from ..decomposition.methods import PAPER_METHODS
 from ..runtime.memory import require_memory
-from .data_warnings import describe_gappy_anomalies, describe_screening, find_data_warnings
-from .default.estimator import fit_regularized, fit_with_hyperparameters
+from .data_warnings import find_data_warnings
+from .default.estimator import fit_regularized
+from .default.held_out_distances import defer_held_out_distances
 from .default.train_root import estimate_root_flops
-from .estimate import Cache, Estimate, Hyperparameters, call_cached
-from .held_out_distances import defer_held_out_distances
+from .estimate import Cache, Estimate, call_cached
 from .measurement import MeasuredSamples, measure_samples
 from .metadata import get_given_options
-from .options import Options
+from .options import FitRequest, Options
 from .paper.samples import prepare_paper_estimators
-from .preprocessing import preprocess_samples
 from .separable.estimator import fit_kronecker
 
 
-@dataclass(frozen=True, eq=False)
-class FitRequest:
-    """Validated samples and options."""
-
-    samples: Samples
-    metadata: SampleMetadata
-    options: Options
-    robust: bool
-    format_cell: Callable[[int], str] = str  # names a flat cell index in warnings
-    hyperparameters: Hyperparameters | None = None  # for the default method; None selects them
-
-
 def _estimate_regularized(measured: MeasuredSamples, request: FitRequest, config: Config, cache: Cache) -> Estimate:
-    if request.hyperparameters is None:
-        estimate, data = fit_regularized(measured, request.options, request.robust, config, cache)
-    else:
-        data = preprocess_samples(measured, request.robust, config)
-        estimate = fit_with_hyperparameters(data, request.hyperparameters, config)
-    assert estimate.hyperparameters is not None
-    warnings = describe_screening(data.screened, request.format_cell)
-    warnings += describe_gappy_anomalies(data.regressors.shape[1], measured.statistics.observed_fraction)
-    report = replace(
-        estimate.report,
-        robust=request.robust,
-        warnings=warnings + estimate.report.warnings,
-        held_out_distances=defer_held_out_distances(data, estimate.hyperparameters, config),
-    )
-    return estimate._replace(report=report)
+    estimate, screened = fit_regularized(measured, request, config, cache)
+    distances = defer_held_out_distances(screened, replace(request, hyperparameters=estimate.hyperparameters))
+    return estimate._replace(report=replace(estimate.report, held_out_distances=distances))
 
 
 def _estimate_kronecker(measured: MeasuredSamples, request: FitRequest, config: Config, cache: Cache) -> Estimate:

@@ -1,10 +1,14 @@
 """The options of a fit, validated once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..data.samples import Samples
+from ..data.statistics import SampleMetadata
 from ..decomposition.methods import PAPER_METHODS
 from ..runtime import Ranks, Shape
 from ..validation import check_iteration_count, check_penalties, check_ranks
+from .estimate import Hyperparameters
 
 DEFINITE_METHODS = ("regularized", "kronecker")
 METHODS = (*DEFINITE_METHODS, *PAPER_METHODS)
@@ -54,3 +58,15 @@ class Options:
     @property
     def given_ranks(self) -> Ranks | None:
         return self.ranks if isinstance(self.ranks, tuple) else None
+
+
+@dataclass(frozen=True, eq=False)
+class FitRequest:
+    """Validated samples and options."""
+
+    samples: Samples
+    metadata: SampleMetadata
+    options: Options
+    robust: bool
+    format_cell: Callable[[int], str] = str  # names a flat cell index in warnings
+    hyperparameters: Hyperparameters | None = None  # for the default method; None selects them

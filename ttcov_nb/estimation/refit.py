@@ -18,8 +18,8 @@ from ..runtime.threads import BATCH_VALUE_COUNT, split_range
 from .data_warnings import describe_refit
 from .estimate import Estimate, FitReport
 from .metadata import create_metadata
-from .methods import FitRequest, estimate_covariance
-from .options import METHODS, Options
+from .methods import estimate_covariance
+from .options import METHODS, FitRequest, Options
 
 _MAX_DENSE_CELLS = 2048
 _PROBE_COUNT_RANGE = (16, 128)

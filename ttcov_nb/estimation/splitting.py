@@ -27,22 +27,26 @@ def count_folds(value_count: int, config: Config) -> int:
     return 2 if value_count < config.min_single_fold_values else 1
 
 
+def assign_folds(sample_indices: Array, metadata: SampleMetadata, config: Config) -> Array:
+    """Each sample's fold: whole groups if there are any, and otherwise contiguous blocks of each class."""
+    if metadata.groups is not None:
+        return _cut_groups(metadata.groups[sample_indices], config.fold_count)
+    classes = metadata.classes[sample_indices]
+    folds = np.empty(len(sample_indices), int)
+    for code in np.unique(classes):
+        is_member = classes == code
+        folds[is_member] = _cut_by_weight(metadata.weights[sample_indices[is_member]], config.fold_count)
+    return folds
+
+
 def split_folds(sample_indices: Array, metadata: SampleMetadata, config: Config) -> list[Array]:
-    """Boolean masks of the folds: whole groups if there are any, and otherwise contiguous blocks of each class.
+    """Boolean masks of the folds.
 
     The last fold comes first, since predicting it resembles forecasting, and interior folds follow. A fold that would
     leave too few training samples is omitted.
     """
     classes = metadata.classes[sample_indices]
-    weights = metadata.weights[sample_indices]
-    if metadata.groups is not None:
-        folds = _cut_groups(metadata.groups[sample_indices], config.fold_count)
-    else:
-        folds = np.empty(len(sample_indices), int)
-        for code in np.unique(classes):
-            members = np.flatnonzero(classes == code)
-            folds[members] = _cut_by_weight(weights[members], config.fold_count)
-
+    folds = assign_folds(sample_indices, metadata, config)
     last = config.fold_count - 1
     masks = []
     for fold in (last, *range(1, last - 1), 0, last - 1):

@@ -20,7 +20,7 @@ from .labels import describe_labels, read_layout
 from .netcdf import Contents
 from .terms import MODE_NAMES, describe_terms, name_dims, read_terms
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _VERSION_ATTRIBUTE = "ttcov_format_version"
 _WHITENED_DIMS = ("a", "b", "c")
 

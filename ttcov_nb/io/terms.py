@@ -9,6 +9,7 @@ from ..covariance.covariance import WeightedTerm
 from ..covariance.terms import (
     DiagonalTerm,
     LowRankTerm,
+    LowRankUpdate,
     ScaledTerm,
     SeparableTerm,
     SquaredTrainTerm,
@@ -31,6 +32,7 @@ class _Kind(NamedTuple):
 _KINDS = {
     "diagonal": _Kind(DiagonalTerm, {"variances": "variances"}),
     "low_rank": _Kind(LowRankTerm, {"rows": "rows"}),
+    "low_rank_update": _Kind(LowRankUpdate, {name: name for name in ("rows", "gains", "duals")}),
     "tapered": _Kind(TaperedTerm, {"rows": "rows", "taper_roots": "taper_roots"}),
     "separable": _Kind(SeparableTerm, {"roots": "roots", "gains": "spectral_scales"}),
     "squared_train": _Kind(SquaredTrainTerm, {"factors": "factors"}),

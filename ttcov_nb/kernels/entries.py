@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from numba import uint64
+from numba import uint32, uint64
 
 from ..runtime import Array
 from .compilation import compile_kernel, inline_kernel
@@ -97,3 +97,58 @@ def accumulate_kronecker_entries(
             factor = row_weights[i] * first[a, a_column] * middle[b, b_column]
             for j in range(uint64(start), uint64(stop)):
                 out_row[j] += factor * column_weights[j] * last_row[uint64(labels[j])]
+
+
+@compile_kernel
+def accumulate_train_pairs(
+    first: Array,
+    middle: Array,
+    last: Array,
+    middle_start: int,
+    cells: Array,
+    starts: Array,
+    partners: Array,
+    out: Array,
+) -> None:
+    """Add ``sum_mn first[a, a', m] * middle[b - middle_start, b', m, n] * last[c, c', n]`` at the pairs of ``cells``.
+
+    A cell (a, b, c) has the partners (a', b', c') from ``starts[cell]``. Consecutive cells of one fiber share the
+    contraction of the first two tables.
+    """
+    p = first.shape[1]
+    _, q, left_rank, right_rank = middle.shape
+    r = last.shape[1]
+    contracted = np.empty((p * q, right_rank), out.dtype)
+    contracted_fibers = np.full(p * q, -1)
+    for cell in cells:
+        fiber, c = divmod(cell, r)
+        a, b = divmod(fiber, q)
+        for pair in range(uint64(starts[cell]), uint64(starts[cell + 1])):
+            partner = uint32(partners[pair])
+            partner_fiber = partner // uint32(r)
+            if contracted_fibers[partner_fiber] != fiber:
+                contracted_fibers[partner_fiber] = fiber
+                partner_a, partner_b = divmod(np.int64(partner_fiber), q)
+                contracted[partner_fiber] = 0
+                for m in range(left_rank):
+                    _add_scaled(
+                        first[a, partner_a, m], middle[b - middle_start, partner_b, m], contracted[partner_fiber]
+                    )
+            partner_c = partner - partner_fiber * uint32(r)
+            entry = out.dtype.type(0)
+            for n in range(uint64(right_rank)):
+                entry += contracted[partner_fiber, n] * last[uint64(c), partner_c, n]
+            out[pair] += entry
+
+
+@compile_kernel
+def compute_pair_products(columns: Array, cells: Array, starts: Array, partners: Array, out: Array) -> None:
+    """Write ``sum(columns[cell] * conj(columns[partner]))`` at the pairs of ``cells``, in the precision of ``out``."""
+    for cell in cells:
+        values = columns[cell].astype(out.dtype)
+        for pair in range(uint64(starts[cell]), uint64(starts[cell + 1])):
+            partner = uint64(partners[pair])
+            entry = out.dtype.type(0)
+            for k in range(uint64(len(values))):
+                entry += values[k] * np.conj(columns[partner, k])
+            out[pair] = entry

@@ -212,6 +212,10 @@ class Layout:
         batch_shape = batch.shape if batch else ()
         return values.reshape(new_shape + batch_shape + self.feature_shape)
 
+    def wrap_like(self, data: Any, values: Any, quantity: Quantity) -> Any:
+        """Wrap fields (n, p, q, r) of the samples that this layout was made from, like that ``data``."""
+        return values.reshape(len(values), *self.feature_shape)
+
     def wrap_per_sample(self, values: Array, batch: Batch) -> Any:
         """Wrap one value for each sample of a flat batch."""
         return values.reshape(batch.shape)[()]

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from .arrays import to_numeric_array
-from .missing_values import RANGE_ATTRIBUTES, mask_missing_values
+from .missing_values import RANGE_ATTRIBUTES, get_valid_range, mask_missing_values
 from .tables import table_to_array
 from .units import convert_quantity
 
@@ -31,12 +31,20 @@ def _dequantify(variable: xr.Variable, units: str | None, name: str) -> xr.Varia
     return xr.Variable(variable.dims, converted.magnitude, attrs, variable.encoding)
 
 
+def _unpack(variable: xr.Variable) -> xr.Variable:
+    if not any(key in variable.attrs for key in _ENCODING_ATTRIBUTES):
+        return variable
+    return xr.decode_cf(xr.Dataset({"data": variable}), decode_times=False, decode_timedelta=False).variables["data"]
+
+
+def read_valid_range(variable: xr.Variable) -> tuple[float, float]:
+    """Return the variable's declared limits, in the units that `decode_variable` gives."""
+    return get_valid_range(_unpack(variable), is_widened=False)[0]
+
+
 def decode_variable(variable: xr.Variable, units: str | None = None) -> xr.Variable:
     """Return the variable unpacked, with NaN at its missing values. A pint quantity is converted to ``units``."""
-    variable = _dequantify(variable, units, "the data")
-    if any(key in variable.attrs for key in _ENCODING_ATTRIBUTES):
-        dataset = xr.decode_cf(xr.Dataset({"data": variable}), decode_times=False, decode_timedelta=False)
-        variable = dataset.variables["data"]
+    variable = _unpack(_dequantify(variable, units, "the data"))
     if variable.dtype.kind not in "iuf":
         return variable
     return xr.Variable(variable.dims, mask_missing_values(variable), _drop_keys(variable.attrs, RANGE_ATTRIBUTES))

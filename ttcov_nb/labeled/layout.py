@@ -19,6 +19,7 @@ from .arrays import broadcast_values, check_finite_or_nan, resolve_noise, to_num
 from .blockwise import BatchFunction
 from .decoding import decode_variable, normalize_coords
 from .inputs import (
+    LabelOrders,
     align_fields,
     align_input,
     broadcast_by_label,
@@ -48,7 +49,14 @@ class LabeledLayout(Schema):
             dims = (*batch.dims, self.make_dim_name("mode")) if score_count else batch.dims
             return xr.DataArray(values, batch.coords, dims)
 
-        result = xr.Variable(fields.dims, values)
+        return self._wrap_result(x, xr.Variable(fields.dims, values), quantity, orders)
+
+    def wrap_like(self, data: Any, values: Any, quantity: Quantity) -> Labeled:
+        result = xr.Variable((*self.sample_dims, *self.dims), super().wrap_like(data, values, quantity))
+        return self._wrap_result(data, result, quantity, {})
+
+    def _wrap_result(self, x: Labeled, result: xr.Variable, quantity: Quantity, orders: LabelOrders) -> Labeled:
+        """Give a ``result`` in the model's label order the type, dims and labels of the input ``x``."""
         inverse_orders = {dim: np.argsort(order) for dim, order in orders.items()}
         if isinstance(x, xr.DataArray):
             name = None if self.is_stacked else self.first_variable

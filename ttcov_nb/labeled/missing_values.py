@@ -131,18 +131,20 @@ def _check_range(data: Any, valid_range: _Interval, range_units: _RangeUnits) ->
         raise ValueError(f"{problem}. {remedy}")
 
 
-def _resolve_valid_range(variable: xr.Variable, data: Any) -> _Interval:
-    """Return the checked valid range in the data's units; unbounded if there is none that can be applied."""
+def get_valid_range(variable: xr.Variable, is_widened: bool) -> tuple[_Interval, _RangeUnits]:
+    """Return the declared range in the data's units, and the declared units. It is unbounded if it cannot be applied.
+
+    With ``is_widened``, it includes the rounding error of decoding.
+    """
     lower, upper = _get_declared_limits(variable.attrs)
     finite_limits = [limit for limit in (lower, upper) if np.isfinite(limit)]
-    if not finite_limits:
-        return _UNBOUNDED
-    range_units = _infer_range_units(variable, finite_limits)
-    if range_units is _RangeUnits.PACKED_WITHOUT_SCALE:
-        return _UNBOUNDED
-    valid_range = _unpack_interval(lower, upper, variable.encoding if range_units is _RangeUnits.PACKED else {})
-    _check_range(data, valid_range, range_units)
-    return valid_range
+    range_units = _infer_range_units(variable, finite_limits) if finite_limits else _RangeUnits.DATA
+    if not finite_limits or range_units is _RangeUnits.PACKED_WITHOUT_SCALE:
+        return _UNBOUNDED, range_units
+    encoding = variable.encoding if range_units is _RangeUnits.PACKED else {}
+    if is_widened:
+        return _unpack_interval(lower, upper, encoding), range_units
+    return _Interval(*sorted(_unpack_value(limit, encoding) for limit in (lower, upper))), range_units
 
 
 def _mask_array(values: Array, valid_range: _Interval, fill_interval: _Interval) -> Array:
@@ -164,7 +166,9 @@ def mask_missing_values(variable: xr.Variable) -> Any:
     A dask array stays lazy, but is read once here if it has a valid range.
     """
     data = variable.data
-    valid_range = _resolve_valid_range(variable, data)
+    valid_range, range_units = get_valid_range(variable, is_widened=True)
+    if valid_range != _UNBOUNDED:
+        _check_range(data, valid_range, range_units)
     fill_interval = _get_fill_interval(variable.encoding)
     if not is_dask_array(data):
         return _mask_array(data, valid_range, fill_interval)

@@ -283,6 +283,9 @@ class TableLayout(Layout):
         tables = [_wrap_rows(part, batch, self.columns) for part in np.split(rows, len(values))]
         return pd.concat(tables, keys=range(len(tables)), names=[make_unique_name(new_dim, batch.coords.names)])
 
+    def wrap_like(self, data: Any, values: Any, quantity: Quantity) -> pd.DataFrame:
+        return pd.DataFrame(values.reshape(len(values), -1)[:, self.column_cells], data.index, data.columns)
+
     def wrap_per_sample(self, values: Array, batch: Batch) -> Any:
         return pd.Series(values, batch.coords) if batch.shape else values.reshape(())[()]
 

@@ -1,6 +1,8 @@
 """Dates and durations as numbers, for finding nearest labels and interpolating."""
 
 from collections.abc import Hashable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,3 +51,43 @@ def compute_elapsed_seconds(labels: Any, index: pd.Index, dim: Hashable) -> Arra
         raise ValueError(
             f"labels along {dim!r} must be comparable with the model's, such as {index[0]!r}; got {labels[0]!r}"
         ) from error
+
+
+def _parse_time_labels(labels: pd.Index) -> pd.Index:
+    """Convert periods, date objects, ISO 8601 text and YYYYMMDD integers to dates, and numeric text to numbers."""
+    if isinstance(labels, pd.PeriodIndex):
+        return labels.to_timestamp()
+    is_compact_date = labels.dtype.kind in "iu" and labels.min() >= 10**7 and labels.max() < 10**8
+    if is_time_index(labels) or (labels.dtype.kind in "iuf" and not is_compact_date):
+        return labels
+    text = labels.astype(str)
+    for parse in (partial(pd.to_datetime, format="ISO8601", utc=True), pd.to_numeric):
+        with suppress(ValueError):
+            return parse(text)
+    if (
+        not text.str.contains(r"\d[-/. :]|[-/. ]\d").all()
+        or pd.to_datetime(text, format="mixed", errors="coerce", utc=True).hasnans
+    ):
+        return pd.Index(pd.factorize(labels)[0])  # Names say nothing about time, so each is one step.
+    raise ValueError(
+        f"the times are text such as {text[0]!r}, whose order of day and month is ambiguous. Convert them with "
+        "pandas.to_datetime(times, format=...)"
+    )
+
+
+def compute_record_times(labels: pd.Index) -> Array:
+    """Return a distinct number for each of a record's time ``labels``, proportional to the time elapsed."""
+    if labels.nlevels > 1:
+        raise ValueError(
+            f"fill needs one time for each sample; the index has the levels {list(labels.names)}. Unstack them"
+        )
+    parsed = _parse_time_labels(labels)
+    times = compute_elapsed_seconds(parsed, parsed, "time") if is_time_index(parsed) else parsed.to_numpy(float)
+    if labels.hasnans or not np.isfinite(times).all():
+        raise ValueError(
+            f"the time of sample {np.argmax(labels.isna() | ~np.isfinite(times))} is missing. Drop that sample"
+        )
+    is_duplicate = pd.Index(times).duplicated()
+    if is_duplicate.any():
+        raise ValueError(f"the time {labels[is_duplicate][0]} occurs more than once. Average or drop its duplicates")
+    return times

@@ -1,37 +1,15 @@
 """Plots of a model on matplotlib axes. The explorer shows the same drawings."""
 
-from collections.abc import Sequence
 from functools import partial
-from math import ceil
 from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
-lazy import matplotlib.pyplot as plt
 
 from ..model import Model
 from . import decomposition, maps, ranks, trust, verdict
 from .grid import Grid
 from .sample_statistics import SampleStatistics
-from .style import AXES_SIZE_INCHES, LABEL_STYLE, Drawing, draw_message
-
-
-def _create_axes(count: int) -> list[Axes]:
-    """Create a figure with ``count`` axes, in rows of three if they fill those, and otherwise of two."""
-    column_count = 3 if count % 3 == 0 else min(count, 2)
-    row_count = ceil(count / column_count)
-    width, height = AXES_SIZE_INCHES
-    figure = plt.figure(figsize=(width * column_count, height * row_count), layout="constrained")
-    return [figure.add_subplot(row_count, column_count, number) for number in range(1, count + 1)]
-
-
-def _draw_on_axes(drawings: Sequence[Drawing], ax: Any) -> list[Axes]:
-    axes = _create_axes(len(drawings)) if ax is None else list(np.ravel(ax))
-    if len(axes) != len(drawings):
-        raise ValueError(f"ax must hold {len(drawings)} axes for this plot, got {len(axes)}")
-    for target, draw in zip(axes, drawings):
-        draw(target)
-    return axes
+from .style import LABEL_STYLE, draw_message, draw_on_axes
 
 
 class ModelPlots:
@@ -76,7 +54,7 @@ class ModelPlots:
         except ValueError as error:  # A loaded model has no samples to refit.
             distances = None
             drawings.append(partial(draw_message, str(error)))
-        axes = _draw_on_axes(drawings, ax)
+        axes = draw_on_axes(drawings, ax)
         figure = axes[0].figure
         if not figure.get_suptitle():
             figure.suptitle(
@@ -86,32 +64,32 @@ class ModelPlots:
 
     def spectra(self, ax: Any = None) -> list[Axes]:
         """Plot both singular spectra, with the noise level and the kept components, on two axes."""
-        return _draw_on_axes(decomposition.create_spectrum_plots(self._grid), ax)
+        return draw_on_axes(decomposition.create_spectrum_plots(self._grid), ax)
 
     def scores(self, ax: Any = None) -> list[Axes]:
         """Plot the held-out gains over the ranks, for a fit that searched them, on two axes."""
         diagnostics = self._grid.model.diagnostics
-        return _draw_on_axes(ranks.create_rank_plots(diagnostics.screen, diagnostics.scores, diagnostics.ranks), ax)
+        return draw_on_axes(ranks.create_rank_plots(diagnostics.screen, diagnostics.scores, diagnostics.ranks), ax)
 
     def convergence(self, ax: Any = None) -> list[Axes]:
         """Plot the change of the fit in each iteration."""
-        return _draw_on_axes(decomposition.create_convergence_plots(self._grid.model), ax)
+        return draw_on_axes(decomposition.create_convergence_plots(self._grid.model), ax)
 
     def factors(self, ax: Any = None) -> list[Axes]:
         """Plot the strongest factors of each mode as heat maps, on three axes."""
-        return _draw_on_axes(decomposition.create_factor_plots(self._grid), ax)
+        return draw_on_axes(decomposition.create_factor_plots(self._grid), ax)
 
     def correlation(self, point: Any = None, data: Any = None, dims: Any = None, ax: Any = None) -> list[Axes]:
         """Plot a one-point correlation map; with ``data``, the sample's and then the model's, on two axes."""
         view = self._grid.create_view(point, dims)
-        return _draw_on_axes(maps.create_correlation_maps(view, self._compute_sample_statistics(data)), ax)
+        return draw_on_axes(maps.create_correlation_maps(view, self._compute_sample_statistics(data)), ax)
 
     def variance(self, point: Any = None, data: Any = None, dims: Any = None, ax: Any = None) -> list[Axes]:
         """Plot a variance map; with ``data``, the sample's and then the model's, on two axes."""
         view = self._grid.create_view(point, dims)
-        return _draw_on_axes(maps.create_variance_maps(view, self._compute_sample_statistics(data)), ax)
+        return draw_on_axes(maps.create_variance_maps(view, self._compute_sample_statistics(data)), ax)
 
     def eofs(self, k: int = 3, point: Any = None, weights: Any = None, dims: Any = None, ax: Any = None) -> list[Axes]:
         """Plot maps of the first ``k`` EOFs, on ``k`` axes. ``weights`` is as in `Model.eofs`."""
         view = self._grid.create_view(point, dims)
-        return _draw_on_axes(maps.create_eof_maps(view, maps.compute_eofs(self._grid, k, weights)), ax)
+        return draw_on_axes(maps.create_eof_maps(view, maps.compute_eofs(self._grid, k, weights)), ax)

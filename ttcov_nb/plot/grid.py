@@ -8,7 +8,6 @@ import pandas as pd
 import xarray as xr
 
 from ..data.statistics import SampleMetadata
-from ..labeled import units
 from ..labeled.align import find_label_index
 from ..labeled.array_layout import Quantity, expand_to_three_modes
 from ..labeled.axes import is_latitude, is_longitude
@@ -118,14 +117,14 @@ class Grid:
             return cell
         return {dim: self.get_labels(dim)[index] for dim, index in zip(self.dims, cell)}
 
-    def get_variance_units(self, cell: CellIndex) -> str | None:
+    def get_units(self, cell: CellIndex) -> str | None:
         if not self.is_labeled:
             return None
         mean = self._mean
         if isinstance(mean, xr.Dataset):
             variable_index = cell[self.dims.index(VARIABLE)] if len(mean) > 1 else 0
             mean = list(mean.values())[variable_index]
-        return units.raise_to_power(mean.attrs.get("units"), 2)
+        return mean.attrs.get("units")
 
     def has_numeric_axis(self, dim: Hashable) -> bool:
         """Whether the labels of ``dim`` are monotonic numbers, which can serve as axis coordinates."""

@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..covariance.definite import NotPositiveDefiniteError
 from ..eofs import EOFs
+from ..labeled.units import raise_to_power
 from ..runtime import Array
 from .grid import CellIndex, Grid, MapView, format_label
 from .sample_statistics import SampleStatistics
@@ -111,7 +112,7 @@ def _draw_map(view: MapView, values: Array, scale: ColorScale, title: str, marks
         ax.plot(x[index], y[index], "X", color="white", markeredgecolor="black", markersize=8, clip_on=False)
 
 
-def _create_maps(view: MapView, field: Array, scale: ColorScale, title: str, marks_cell: bool = False) -> list[Drawing]:
+def create_maps(view: MapView, field: Array, scale: ColorScale, title: str, marks_cell: bool = False) -> list[Drawing]:
     """Create one map of a real field, or maps of a complex field's magnitude and phase."""
     values = view.take_slice(field)
     if not np.iscomplexobj(values):
@@ -141,13 +142,13 @@ def create_correlation_maps(view: MapView, sample: SampleStatistics | None) -> l
     drawings = []
     if sample is not None:
         field = sample.compute_correlation(view.cell)
-        drawings += _create_maps(view, field, _CORRELATION_SCALE, "Sample" + suffix, marks_cell=True)
+        drawings += create_maps(view, field, _CORRELATION_SCALE, "Sample" + suffix, marks_cell=True)
     try:
         field = grid.to_array(grid.model.correlation_with(grid.get_point(view.cell)))
     except NotPositiveDefiniteError:
         message = partial(draw_message, "This fit has negative variances, so its correlations are undefined.")
         return drawings + ([message, message] if grid.is_complex else [message])
-    return drawings + _create_maps(view, field, _CORRELATION_SCALE, "Model" + suffix, marks_cell=True)
+    return drawings + create_maps(view, field, _CORRELATION_SCALE, "Model" + suffix, marks_cell=True)
 
 
 def create_variance_maps(view: MapView, sample: SampleStatistics | None) -> list[Drawing]:
@@ -155,13 +156,13 @@ def create_variance_maps(view: MapView, sample: SampleStatistics | None) -> list
     fields = {} if sample is None else {"Sample variance": sample.variance}
     fields["Model variance"] = view.grid.variance
     limit = _compute_color_limit(view, fields.values())
-    units = view.grid.get_variance_units(view.cell)
+    units = raise_to_power(view.grid.get_units(view.cell), 2)
     label = f"variance [{units}]" if units else "variance"
     if (view.take_slice(view.grid.variance) < 0).any():
         scale = ColorScale(DIVERGING_COLORMAP, -limit, limit, label)
     else:
         scale = ColorScale(SEQUENTIAL_COLORMAP, 0, limit, label)
-    return [drawing for title, field in fields.items() for drawing in _create_maps(view, field, scale, title)]
+    return [drawing for title, field in fields.items() for drawing in create_maps(view, field, scale, title)]
 
 
 def compute_eofs(grid: Grid, max_count: int, weights: Any = None) -> EOFs:
@@ -176,5 +177,5 @@ def create_eof_maps(view: MapView, eofs: EOFs) -> list[Drawing]:
     scale = ColorScale(DIVERGING_COLORMAP, -limit, limit, "loading")
     drawings = []
     for number, (pattern, share) in enumerate(zip(patterns, np.asarray(eofs.shares)), 1):
-        drawings += _create_maps(view, pattern, scale, f"EOF {number}: {share:.1%} of the variance")
+        drawings += create_maps(view, pattern, scale, f"EOF {number}: {share:.1%} of the variance")
     return drawings

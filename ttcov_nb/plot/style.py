@@ -1,13 +1,16 @@
 """Colors, fonts and axis formatting that the plots share."""
 
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from math import ceil
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+lazy import matplotlib.pyplot as plt
 
 # From Okabe and Ito's color-blind-safe palette.
 BLUE = "#0072B2"
@@ -85,3 +88,21 @@ def draw_message(text: str, ax: Axes) -> None:
     """Show ``text`` instead of a plot."""
     ax.set_axis_off()
     ax.text(0.5, 0.5, textwrap.fill(text, 48), transform=ax.transAxes, ha="center", va="center", **LABEL_STYLE)
+
+
+def _create_axes(count: int) -> list[Axes]:
+    """Create a figure with ``count`` axes, in rows of three if they fill those, and otherwise of two."""
+    column_count = 3 if count % 3 == 0 else min(count, 2)
+    row_count = ceil(count / column_count)
+    width, height = AXES_SIZE_INCHES
+    figure = plt.figure(figsize=(width * column_count, height * row_count), layout="constrained")
+    return [figure.add_subplot(row_count, column_count, number) for number in range(1, count + 1)]
+
+
+def draw_on_axes(drawings: Sequence[Drawing], ax: Any) -> list[Axes]:
+    axes = _create_axes(len(drawings)) if ax is None else list(np.ravel(ax))
+    if len(axes) != len(drawings):
+        raise ValueError(f"ax must hold {len(drawings)} axes for this plot, got {len(axes)}")
+    for target, draw in zip(axes, drawings):
+        draw(target)
+    return axes

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...config import Config
-from ...covariance.terms import SeparableTerm
+from ...covariance.terms import SeparableTerm, TaperedTerm, Term
 from ...data.samples import Samples
 from ...linalg.dense import compute_gram, compute_root_rows, orthonormalize
 from ...linalg.eigen import compute_top_eigenpairs
@@ -19,10 +19,10 @@ from ...linalg.elementwise import (
 from ...linalg.kronecker import compute_inner_products
 from ...runtime import Array
 from ...runtime.threads import map_row_blocks
-from ..preprocessing import TrainingData
-from ..separable.flip_flop import compute_shrinkage, run_flip_flop
+from ..separable.flip_flop import compute_shrinkage, has_several_modes, run_flip_flop
 from ..separable.scaling import fit_cell_scales, standardize_samples
 from .downweighting import compute_ar1_inflation
+from .training import TrainingData
 
 _MIN_EIGENVALUE_RATIO = 1e-6  # A weaker component is rounding error in single precision.
 _EIGENVECTOR_RTOL = 1e-10
@@ -86,7 +86,7 @@ def count_leading_components(training: TrainingData, groups: Array | None, confi
     is right, their squared distance is about the remaining variance over the effective number of samples. A small
     error is left to the train, since removing components would destroy the Kronecker structure that it fits.
     """
-    scaling = fit_cell_scales(training.separable, training.variance, training.statistics.count, config.cell_power)
+    scaling = fit_cell_scales(training.separable, training.row_variance, training.statistics.count, config.cell_power)
     subset = standardize_samples(training.rows.take_subset(), scaling.inverse_scales, config)
     inflation = _compute_dependence_inflation(subset, groups)
     sample_limit = subset.divisor / inflation // config.min_samples_per_component
@@ -99,10 +99,16 @@ def count_leading_components(training: TrainingData, groups: Array | None, confi
     if not count:
         return 0
 
-    shrinkage = compute_shrinkage(scaling, training.statistics, config)
-    separable = SeparableTerm(tuple(run_flip_flop(subset, scaling, shrinkage, config.preprocessing_rtol, config).roots))
-    latent = separable.apply_root_adjoint(sample_patterns.reshape(count, *subset.shape))
-    products = separable.apply_root(latent).reshape(count, -1)
+    reference: Term
+    if has_several_modes(scaling) or not training.tapers:
+        shrinkage = compute_shrinkage(scaling, training.statistics, config)
+        separable = run_flip_flop(
+            subset, scaling, shrinkage, config.mode_neighbor_count, config.preprocessing_rtol, config
+        )
+        reference = SeparableTerm(tuple(separable.roots))
+    else:  # The separable fit of one mode is the sample covariance itself.
+        reference = TaperedTerm(to_double(subset.source) / subset.divisor**0.5, training.tapers["medium"])
+    products = reference.matvec(sample_patterns.reshape(count, *subset.shape)).reshape(count, -1)
     model_root = np.linalg.cholesky(products @ conjugate_transpose(sample_patterns))
     model_patterns = np.linalg.solve(model_root, products)
 

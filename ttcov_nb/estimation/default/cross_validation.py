@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,39 +11,25 @@ from ...config import Config
 from ...covariance.terms import BoxIndices, SeparableTerm
 from ...data.samples import Samples
 from ...data.statistics import SampleMetadata
-from ...decomposition.implicit import estimate_pass_flops
-from ...decomposition.rank_rules import clip_ranks, select_best_truncation
+from ...decomposition.rank_rules import clip_ranks, find_lowest_ranks, select_best_truncation
 from ...runtime import Array, Ranks
-from ...runtime.progress import report_progress
 from ...runtime.threads import map_parallel
 from ..estimate import Hyperparameters
-from ..preprocessing import PreprocessedSamples
-from ..separable.flip_flop import has_several_modes
 from ..separable.imputation import draw_missing_values
 from ..separable.scaling import standardize_samples, whiten_samples
 from ..splitting import count_folds, split_folds
 from .components import count_leading_components, remove_components
-from .folds import Fold, create_box, create_fold, take_selection_samples
+from .downweighting import compute_mean_squares, divide_by_std
+from .folds import Fold, create_box, fit_fold, fit_fold_train, take_selection_samples
 from .likelihood import Box, Score, compute_score, pool_scores
-from .redrawing import GapRedrawer, is_bias_significant
-from .residual_train import ResidualTrain, compute_held_out_products, fit_residual_train
-from .terms import FittedTerms, create_train_term, fit_terms
-from .train_root import estimate_root_flops
+from .residual_train import compute_held_out_products
+from .terms import create_train_term
+from .training import TrainingData
 from .weights import Constraints, optimize_weights
 
 # Where Newton's method starts, up to a common factor. Every other term starts at 1.
 _RELATIVE_INITIAL_WEIGHTS = {"spectral": 2.0, "train": 3.0, "diagonal": 0.01}
 _MIN_INITIAL_RATIO = 0.05  # of the sample's variance, for the terms other than the leading components
-
-
-@dataclass(frozen=True, eq=False)
-class FoldFit:
-    """A fold with its terms."""
-
-    fold: Fold
-    n_leading: int
-    fitted: FittedTerms
-    residual: ResidualTrain | None  # at the searched ranks; None if there is only one mode
 
 
 class Candidate(NamedTuple):
@@ -59,19 +46,20 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CrossValidation:
-    fits: list[FoldFit]
+    folds: list[Fold]
     n_leading: int  # by the test on all the samples
     best: Candidate
     rank_gains: Array  # entry [J - 1, K - 1] estimates the log-likelihood per cell gained over ranks (1, 1)
     separable_score: Score
+    mean_squares: Array  # of each standardized sample that the folds were made of
 
 
-def _create_folds(samples: Samples, metadata: SampleMetadata, data: PreprocessedSamples, config: Config) -> list[Fold]:
+def _fit_folds(training: TrainingData, samples: Samples, metadata: SampleMetadata) -> list[Fold]:
+    config = training.config
     # A long mode's dense factors cost as much as that many samples.
     fold_count = count_folds(max(len(samples), *samples.shape) * samples.cell_count, config)
     masks = split_folds(samples.sample_indices, metadata, config)[:fold_count]
-    created = map_parallel(lambda is_test: create_fold(samples, metadata, is_test, data, config), masks)
-    folds = [fold for fold in created if fold is not None]
+    folds = [fold for fold in map_parallel(partial(fit_fold, training, samples, metadata), masks) if fold is not None]
     for index, fold in enumerate(folds):  # Each fold starts at a different box.
         first = index % len(fold.boxes)
         boxes = fold.boxes[first:] + fold.boxes[:first]
@@ -79,84 +67,69 @@ def _create_folds(samples: Samples, metadata: SampleMetadata, data: Preprocessed
     return folds
 
 
-def _select_search_ranks(samples: Samples, config: Config) -> Ranks:
-    """The highest ranks that the cost limit allows."""
-    for rank in range(config.max_search_rank, config.min_search_rank - 1, -1):
-        ranks = clip_ranks((rank, rank), samples.shape)
-        flops = estimate_pass_flops(len(samples), samples.shape, ranks) + estimate_root_flops(samples.shape, ranks)
-        if flops <= config.max_search_flops:
-            break
-    return ranks
-
-
-def _fit_fold_train(fitted: FittedTerms, ranks: Ranks, config: Config) -> ResidualTrain:
-    return fit_residual_train(fitted.whitened, ranks, config.search_iterations, config.search_tolerance, config)
-
-
-def _fit_fold(fold: Fold, n_leading: int, config: Config) -> FoldFit:
-    fitted = fit_terms(fold.training, config.cell_power, n_leading, config)
-    residual = None
-    if has_several_modes(fitted.whitening):
-        residual = _fit_fold_train(fitted, _select_search_ranks(fitted.whitened.samples, config), config)
-    return FoldFit(fold, n_leading, fitted, residual)
-
-
-def _whiten_test_samples(fit: FoldFit, config: Config) -> Samples:
+def _whiten_test_samples(fold: Fold, config: Config) -> Samples:
     """The held-out samples, completed and transformed like the training samples."""
-    training = fit.fold.training
+    training = fold.training
     support = training.statistics.support
-    test = Samples.from_array(fit.fold.test, config=config)
-    if not support.all() or np.isnan(fit.fold.test).any():
+    test = Samples.from_array(fold.test, config=config)
+    if not support.all() or np.isnan(fold.test).any():
         settings = config.get_default_imputation(training.rows.source.size)
         test = draw_missing_values(test, training.separable, support, np.ones(len(test)), settings)
-    standardized = standardize_samples(test, fit.fitted.whitening.inverse_scales, config)
-    return whiten_samples(remove_components(standardized, fit.fitted.components), fit.fitted.whitening)
+    standardized = standardize_samples(test, fold.fitted.whitening.inverse_scales, config)
+    return whiten_samples(remove_components(standardized, fold.fitted.components), fold.fitted.whitening)
 
 
-def _compute_rank_gains(fits: Sequence[FoldFit], config: Config) -> Array:
-    """The held-out log-likelihood per cell that each truncation of the train gains, on the whole grid.
+def _select_ranks(folds: Sequence[Fold], config: Config) -> tuple[Ranks, Array]:
+    """The lowest ranks whose held-out gain is not significantly below the best, and all gains over (1, 1).
 
-    To second order in the residual R, ``I + w R`` gains ``w (2 <R, S> - w <R, R>) / 4`` on samples with the residual S.
-    For complex samples it gains twice that.
+    To second order in the residual R, ``I + w R`` gains ``w (2 <R, S> - w <R, R>) / 4`` in log-likelihood on m samples
+    with the residual S, and twice that if they are complex. ``<R, S>`` has the variance ``2 <R, R> / m``, or half that.
     """
     products = [
-        compute_held_out_products(fit.residual, _whiten_test_samples(fit, config))
-        for fit in fits
-        if fit.residual is not None
+        compute_held_out_products(fold.residual, _whiten_test_samples(fold, config))
+        for fold in folds
+        if fold.residual is not None
     ]
-    if len(products) < len(fits):
-        return np.zeros((1, 1))
+    if len(products) < len(folds):
+        return (1, 1), np.zeros((1, 1))
     J, K = np.min([test_products.shape for test_products, _ in products], axis=0)
     mean_products = np.mean([np.array(pair)[:, :J, :K] for pair in products], axis=0)
     test_products, energy = mean_products.cumsum(axis=1).cumsum(axis=2)
-    weight = np.clip(test_products / (energy + 1e-300), 0, 1)
-    divisor = 2 if fits[0].fold.training.rows.is_complex else 4
-    return weight * (2 * test_products - weight * energy) / divisor
+    weights = np.clip(test_products / (energy + 1e-300), 0, 1)
+    divisor = 1 if np.iscomplexobj(folds[0].test) else 2
+    gains = weights * (2 * test_products - weights * energy) / (2 * divisor)
+
+    J, K = select_best_truncation(gains)
+    omitted_energy = np.maximum(energy[J - 1, K - 1] - energy[:J, :K], 0)
+    value_count = sum(fold.test.size for fold in folds)
+    standard_errors = weights[J - 1, K - 1] * np.sqrt(omitted_energy / (divisor * value_count))
+    is_sufficient = gains[J - 1, K - 1] - gains[:J, :K] <= config.rank_gain_z_score * standard_errors
+    return find_lowest_ranks(is_sufficient), gains - gains[0, 0]
 
 
-def _create_boxes(fit: FoldFit, names: Sequence[str], ranks: Ranks, config: Config) -> tuple[list[Box], Array]:
+def _create_boxes(fold: Fold, names: Sequence[str], ranks: Ranks, config: Config) -> tuple[list[Box], Array]:
     """A fold's boxes with the named terms, and each term's mean variance over the sample's."""
-    terms = dict(fit.fitted.terms)
-    if "train" in names and fit.residual is not None:
-        is_covered = np.all(np.less_equal(clip_ranks(ranks, fit.fitted.whitening.shape), fit.residual.train.ranks))
-        residual = fit.residual if is_covered else _fit_fold_train(fit.fitted, ranks, config)
-        terms["train"] = create_train_term(fit.fitted, residual.truncate(ranks), config)
+    terms = dict(fold.fitted.terms)
+    if "train" in names and fold.residual is not None:
+        is_covered = np.all(np.less_equal(clip_ranks(ranks, fold.fitted.whitening.shape), fold.residual.train.ranks))
+        residual = fold.residual if is_covered else fit_fold_train(fold.fitted, ranks, config)
+        terms["train"] = create_train_term(fold.fitted, residual.truncate(ranks), config)
 
     def create(indices: BoxIndices) -> Box:
-        return create_box(fit.fold, indices, [terms[name] for name in names], fit.fitted.whitening, config)
+        return create_box(fold, indices, [terms[name] for name in names], fold.fitted.whitening, config)
 
-    statistics = fit.fold.training.statistics
-    unit_ratios = fit.fitted.whitening.scales[statistics.support] ** 2 / statistics.variance[statistics.support]
+    statistics = fold.training.statistics
+    unit_ratios = fold.fitted.whitening.scales[statistics.support] ** 2 / statistics.variance[statistics.support]
     variance_ratios = [np.mean(terms[name].diagonal()[statistics.support] * unit_ratios) for name in names]
-    return list(map_parallel(create, fit.fold.boxes)), np.array(variance_ratios)
+    return list(map_parallel(create, fold.boxes)), np.array(variance_ratios)
 
 
-def evaluate_ranks(fits: Sequence[FoldFit], ranks: Ranks, config: Config) -> Candidate:
+def evaluate_ranks(folds: Sequence[Fold], ranks: Ranks, config: Config) -> Candidate:
     """Optimize the weights of the terms that every fold has, with the train truncated to ``ranks``."""
-    names = [name for name in fits[0].fitted.terms if all(name in fit.fitted.terms for fit in fits)]
-    if all(fit.residual is not None for fit in fits):
+    names = [name for name in folds[0].fitted.terms if all(name in fold.fitted.terms for fold in folds)]
+    if all(fold.residual is not None for fold in folds):
         names.append("train")
-    fold_boxes, fold_ratios = zip(*map_parallel(lambda fit: _create_boxes(fit, names, ranks, config), fits))
+    fold_boxes, fold_ratios = zip(*map_parallel(lambda fold: _create_boxes(fold, names, ranks, config), folds))
     boxes = [box for group in fold_boxes for box in group]
     constraints = Constraints(
         is_free=np.not_equal(names, "leading"),
@@ -189,52 +162,31 @@ def _score_separable_fit(folds: Sequence[Fold], config: Config) -> Score:
     return compute_score(boxes, np.ones(1))
 
 
-def _select_candidate(fits: list[FoldFit], config: Config) -> tuple[Candidate, Array]:
-    """The ranks with the best gain and their weights, and the gains of all ranks over (1, 1)."""
-    gains = _compute_rank_gains(fits, config)
-    best = evaluate_ranks(fits, select_best_truncation(gains, config.rank_gain_tolerance), config)
-    if not best.weights.get("train"):
-        best = best._replace(ranks=(1, 1))
-    return best, gains - gains[0, 0]
-
-
-def _redraw_and_refit(
-    fits: list[FoldFit], redrawers: list[GapRedrawer], candidate: Candidate, config: Config
-) -> list[FoldFit]:
-    def refit_fold(index: int) -> FoldFit:
-        fit = fits[index]
-        n_iter = config.search_iterations
-        redrawers[index].run_round(
-            Hyperparameters(config.cell_power, fit.n_leading, candidate.ranks, n_iter, candidate.weights)
-        )
-        return _fit_fold(replace(fit.fold, training=redrawers[index].training), fit.n_leading, config)
-
-    return list(map_parallel(refit_fold, range(len(fits))))
-
-
-def cross_validate(data: PreprocessedSamples, config: Config) -> CrossValidation | None:
+def cross_validate(training: TrainingData) -> CrossValidation | None:
     """Fit the terms to each fold, and select the ranks and then the weights. Returns None if there is no fold."""
-    report_progress("Fitting the folds", 0.15)
-    samples, metadata = take_selection_samples(data, config)
-    folds = _create_folds(samples, metadata, data, config)
+    config = training.config
+    samples, metadata = take_selection_samples(training)
+    folds = _fit_folds(training, samples, metadata)
     if not folds:
         return None
+    ranks, gains = _select_ranks(folds, config)
+    best = evaluate_ranks(folds, ranks, config)
+    if not best.weights.get("train"):
+        best = best._replace(ranks=(1, 1))
+    n_leading = count_leading_components(training, metadata.groups, config)
+    mean_squares = compute_mean_squares(divide_by_std(training.statistics.center_samples(samples), training.statistics))
+    return CrossValidation(folds, n_leading, best, gains, _score_separable_fit(folds, config), mean_squares)
 
-    def fit_fold(fold: Fold) -> FoldFit:
-        return _fit_fold(fold, count_leading_components(fold.training, metadata.groups, config), config)
 
-    fits = list(map_parallel(fit_fold, folds))
-    report_progress("Selecting the ranks and weights", 0.4)
-    best, gains = _select_candidate(fits, config)
-
-    # The final fit redraws its gaps, which changes its terms. So the folds do too, each from its own training samples.
-    if is_bias_significant(data.training, len(data.training.rows)):
-        redrawers = [GapRedrawer(fold.training, fold.measured, config) for fold in folds]
-        for round_number in range(1, config.max_redraw_rounds + 1):
-            report_progress(f"Redrawing the folds' gaps, round {round_number}", 0.5)
-            fits = _redraw_and_refit(fits, redrawers, best, config)
-            best, gains = _select_candidate(fits, config)
-            if all(redrawer.has_converged for redrawer in redrawers):
-                break
-    n_leading = count_leading_components(data.training, metadata.groups, config)
-    return CrossValidation(fits, n_leading, best, gains, _score_separable_fit(folds, config))
+def create_hyperparameters(
+    validation: CrossValidation | None, ranks: Ranks | None, n_iter: int, config: Config
+) -> tuple[Hyperparameters, Candidate | None]:
+    """The best hyperparameters, at the given ``ranks`` if there are any, and their scored candidate."""
+    if validation is None:
+        return Hyperparameters(config.cell_power, 0, ranks or (1, 1), n_iter, dict(config.default_weights)), None
+    candidate = validation.best
+    if ranks is not None and ranks != candidate.ranks:
+        candidate = evaluate_ranks(validation.folds, ranks, config)
+    return Hyperparameters(
+        config.cell_power, validation.n_leading, candidate.ranks, n_iter, candidate.weights
+    ), candidate

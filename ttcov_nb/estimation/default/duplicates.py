@@ -13,7 +13,7 @@ from ...runtime import Array
 from ...runtime.threads import map_parallel, split_range
 from ..separable.flip_flop import compute_aspect_ratios
 from ..separable.scaling import standardize_samples, whiten_samples
-from .downweighting import DownweightedSamples
+from .training import TrainingData
 
 _MAX_FEATURES = 2048
 _PROBE_COUNT = 64
@@ -23,16 +23,16 @@ _BLOCK_VALUES = 2**22
 _MAD_TO_STD = 1.4826
 
 
-def _compute_features(data: DownweightedSamples, sample_indices: Array, config: Config) -> Array:
+def _compute_features(training: TrainingData, sample_indices: Array, config: Config) -> Array:
     """Real rows of unit norm, whose inner products are the correlations of the whitened samples at ``sample_indices``.
 
     A mode with few fibers gets a ridge, since whitening it in full would decorrelate the duplicates too.
     """
-    ratios = compute_aspect_ratios(data.separable, data.statistics)
-    eigenvalues = tuple(values + ratio * values.mean() for values, ratio in zip(data.separable.eigenvalues, ratios))
-    whitening = replace(data.separable, eigenvalues=eigenvalues)
-    samples = data.rows.take(np.isin(data.rows.sample_indices, sample_indices))
-    standardized = standardize_samples(samples, whitening.inverse_scales * data.statistics.support, config)
+    ratios = compute_aspect_ratios(training.separable, training.statistics)
+    eigenvalues = tuple(values + ratio * values.mean() for values, ratio in zip(training.separable.eigenvalues, ratios))
+    whitening = replace(training.separable, eigenvalues=eigenvalues)
+    samples = training.rows.take(np.isin(training.rows.sample_indices, sample_indices))
+    standardized = standardize_samples(samples, whitening.inverse_scales * training.statistics.support, config)
     whitened = whiten_samples(standardized, whitening).to_array().reshape(len(samples), -1)
     stride = ceil(whitened.shape[1] / _MAX_FEATURES)
     features = np.ascontiguousarray(to_single(whitened[:, ::stride]))
@@ -64,12 +64,12 @@ def _merge_neighbors(neighbors: Array, correlations: Array, threshold: float, ma
     return np.array([clusters[index] for index in range(len(neighbors))])
 
 
-def find_duplicate_groups(data: DownweightedSamples, sample_indices: Array, config: Config) -> Array | None:
+def find_duplicate_groups(training: TrainingData, sample_indices: Array, config: Config) -> Array | None:
     """A group code for each of the ``sample_indices``, such that significantly correlated samples share a group.
 
     Returns None where contiguous folds already separate those, as in a persistent time series.
     """
-    features = _compute_features(data, sample_indices, config)
+    features = _compute_features(training, sample_indices, config)
     sample_count = len(features)
     probes = np.unique(np.linspace(0, sample_count - 1, _PROBE_COUNT).astype(int))
     lags = np.abs(probes[:, None] - np.arange(sample_count))

@@ -1,8 +1,6 @@
 """The default estimator: a weighted sum of positive semidefinite terms. docs/method.md has its formulas."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,94 +8,109 @@ from ...config import Config
 from ...covariance.covariance import DefiniteCovariance, WeightedTerm
 from ...covariance.preconditioner import EXTREME_VALUE_TERM
 from ...covariance.terms import DiagonalTerm
+from ...data.samples import Samples
 from ...decomposition.noise import compute_noise_levels
 from ...decomposition.train import TensorTrain
 from ...runtime import Array, Ranks
 from ...runtime.deferred import Deferred
 from ...runtime.progress import report_progress
-from ..data_warnings import describe_drift
 from ..estimate import Cache, Estimate, FitReport, Hyperparameters, Spectra, call_cached
 from ..measurement import MeasuredSamples
-from ..options import Options
-from ..preprocessing import PreprocessedSamples, preprocess_samples
+from ..options import FitRequest
 from ..separable.estimator import to_kronecker_train
-from .cross_validation import CrossValidation, cross_validate, evaluate_ranks
-from .redrawing import redraw_gaps
+from .advice import describe_drift, describe_exclusions, describe_gappy_anomalies
+from .completion import RecordFit, count_rounds
+from .cross_validation import Candidate, CrossValidation, create_hyperparameters, cross_validate
+from .large_scales import match_large_scales
+from .likelihood import Score
+from .outliers import screen_samples
 from .residual_train import ResidualTrain, add_identity
-from .terms import FittedTerms, fit_weighted_terms
-
-
-class Selection(NamedTuple):
-    hyperparameters: Hyperparameters
-    report_fields: dict[str, Any]  # what `FitReport` records of the selection
+from .terms import FittedTerms, anonymize_rows, fit_weighted_terms
+from .training import TrainingData
 
 
 def fit_regularized(
-    measured: MeasuredSamples, options: Options, robust: bool, config: Config, cache: Cache = None
-) -> tuple[Estimate, PreprocessedSamples]:
-    """Preprocess the samples, select the hyperparameters on folds, and fit all the samples with them."""
-    data = call_cached(cache, preprocess_samples, measured, robust, config)
-    validation = call_cached(cache, cross_validate, data, config)
-    selection = select_hyperparameters(data, validation, options, config)
-    estimate = fit_with_hyperparameters(data, selection.hyperparameters, config)
-    return estimate._replace(report=replace(estimate.report, **selection.report_fields)), data
+    measured: MeasuredSamples, request: FitRequest, config: Config, cache: Cache = None
+) -> tuple[Estimate, TrainingData]:
+    """Screen the samples, complete their gaps, select the hyperparameters on folds, and fit all the samples with them.
 
+    Returns the estimate and the screened samples. A ``request`` with hyperparameters skips the selection.
+    """
+    screened, exclusions = call_cached(cache, screen_samples, measured, request.robust, config)
+    training, rows, round_count = call_cached(cache, complete_gaps, screened, request.hyperparameters)
 
-def select_hyperparameters(
-    data: PreprocessedSamples, validation: CrossValidation | None, options: Options, config: Config
-) -> Selection:
-    """Those that cross-validation found best, or the best weights at the ranks that ``options`` gives."""
-    given_ranks = options.given_ranks
-    if validation is None:
-        weights = dict(config.default_weights)
-        hyperparameters = Hyperparameters(config.cell_power, 0, given_ranks or (1, 1), options.n_iter, weights)
-        return Selection(hyperparameters, {"rank_rule": "given" if given_ranks else "too few samples to choose"})
+    hyperparameters = request.hyperparameters
+    report = FitReport(robust=request.robust, outliers=exclusions.outlier_indices, redraw_rounds=round_count)
+    if hyperparameters is None:
+        report_progress("Selecting the ranks and weights", 0.15)
+        validation = call_cached(cache, cross_validate, training)
+        given_ranks = request.options.given_ranks
+        hyperparameters, candidate = create_hyperparameters(validation, given_ranks, request.options.n_iter, config)
+        report = _record_selection(report, validation, candidate, given_ranks is not None)
 
-    candidate = validation.best
-    if given_ranks is not None and given_ranks != candidate.ranks:
-        candidate = evaluate_ranks(validation.fits, given_ranks, config)
-    hyperparameters = Hyperparameters(
-        config.cell_power, validation.n_leading, candidate.ranks, options.n_iter, candidate.weights
-    )
+    report_progress("Fitting all the samples", 0.8)
+    covariance, fitted, residual = fit_weighted_terms(training, rows, hyperparameters)
+    covariance = _add_extreme_variance(anonymize_rows(covariance), exclusions.extreme_variance)
+    covariance = match_large_scales(covariance, training)
 
-    is_complex = data.training.rows.is_complex
-    scored_candidates = (validation.best, candidate)
-    report_fields: dict[str, Any] = {
-        "rank_rule": "given" if given_ranks else "held-out",
-        "criterion": "held-out log-likelihood per cell",
-        "scores": {scored.ranks: _to_log_likelihood(scored.score.deviance, is_complex) for scored in scored_candidates},
-        "screen": validation.rank_gains,
-        "score": _to_log_likelihood(candidate.score.deviance, is_complex),
-        "separable_score": _to_log_likelihood(validation.separable_score.deviance, is_complex),
-        "mean_distance": candidate.score.distance,
-        "warnings": describe_drift(candidate.fold_scores),
-        "held_out_coverage": candidate.score.coverage,
-    }
-    searched = validation.fits[0].residual
-    if searched is not None and np.all(np.less_equal(candidate.ranks, searched.train.ranks)):
-        report_fields["spectra"] = Deferred(partial(_compute_spectra, searched))  # These show what the ranks leave out.
-    return Selection(hyperparameters, report_fields)
-
-
-def fit_with_hyperparameters(data: PreprocessedSamples, hyperparameters: Hyperparameters, config: Config) -> Estimate:
-    """The final fit, `Model.refit`, `Model.sampling_error` and the held-out distances all come here."""
-    training, redraw_rounds = redraw_gaps(data.training, data.screened.clean, hyperparameters, config)
-    report_progress("Fitting all the samples", 0.9)
-    covariance, fitted, residual = fit_weighted_terms(training, hyperparameters, config)
-    covariance = _add_extreme_variance(covariance, data.screened.extreme_variance)
-
-    report = FitReport(
+    exclusion_warnings = describe_exclusions(exclusions, request.format_cell)
+    report = replace(
+        report,
         choices=hyperparameters.to_choices(),
-        outliers=data.screened.outlier_indices,
         n_effective=training.statistics.divisor,
-        redraw_rounds=redraw_rounds,
+        exclusions=exclusion_warnings,
+        warnings=exclusion_warnings + describe_gappy_anomalies(screened) + report.warnings,
     )
     if residual is not None:
-        report = replace(
-            report, changes=residual.subspaces.changes, spectra=Deferred(partial(_compute_spectra, residual))
-        )
+        report = replace(report, changes=residual.subspaces.changes)
+        if not report.spectra.get().left.size:
+            report = replace(report, spectra=Deferred(_compute_spectra(residual)))
     factors = _compute_factors(fitted, residual, hyperparameters.ranks)
-    return Estimate(covariance, training.statistics.mean, factors, report, hyperparameters)
+    return Estimate(covariance, training.statistics.mean, factors, report, hyperparameters), screened
+
+
+def complete_gaps(screened: TrainingData, hyperparameters: Hyperparameters | None) -> tuple[TrainingData, Samples, int]:
+    """Training data without gaps, the rows to fit the terms to, and the number of rounds of redraws.
+
+    Only samples in memory are redrawn. A longer record keeps its draws from the separable fit if their bias, which is
+    about the gaps' fraction, is below the sampling error of those samples.
+    """
+    config = screened.config
+    statistics = screened.statistics
+    tolerable_fraction = 0.0
+    if not screened.samples.is_materializable:
+        tolerable_fraction = (screened.samples.cell_count / config.max_materialized_values) ** 0.5
+    if 1 - statistics.observed_fraction <= tolerable_fraction or len(screened.samples) <= config.min_training_samples:
+        return screened, screened.rows, 0
+    rng = np.random.default_rng(0)
+    round_count = count_rounds(statistics, config)
+    record_fit = RecordFit(screened)
+    completion = record_fit.run_rounds(round_count, hyperparameters, rng)
+    return *record_fit.finish(completion, rng), round_count
+
+
+def _record_selection(
+    report: FitReport, validation: CrossValidation | None, candidate: Candidate | None, has_given_ranks: bool
+) -> FitReport:
+    if validation is None or candidate is None:
+        return replace(report, rank_rule="given" if has_given_ranks else "too few samples to choose")
+    is_complex = np.iscomplexobj(validation.folds[0].test)
+    scores = {scored.ranks: _to_log_likelihood(scored.score, is_complex) for scored in (validation.best, candidate)}
+    searched = validation.folds[0].residual
+    if searched is not None and np.all(np.less_equal(candidate.ranks, searched.train.ranks)):
+        report = replace(report, spectra=Deferred(_compute_spectra(searched)))  # They show what is left out.
+    return replace(
+        report,
+        rank_rule="given" if has_given_ranks else "held-out",
+        criterion="held-out log-likelihood per cell",
+        scores=scores,
+        screen=validation.rank_gains,
+        score=scores[candidate.ranks],
+        separable_score=_to_log_likelihood(validation.separable_score, is_complex),
+        mean_distance=candidate.score.distance,
+        held_out_coverage=candidate.score.coverage,
+        warnings=describe_drift(validation, candidate),
+    )
 
 
 def _add_extreme_variance(covariance: DefiniteCovariance, extreme_variance: Array) -> DefiniteCovariance:
@@ -127,5 +140,5 @@ def _compute_spectra(residual: ResidualTrain) -> Spectra:
     )
 
 
-def _to_log_likelihood(deviance: float, is_complex: bool) -> float:
-    return float(-(deviance + np.log(np.pi)) if is_complex else -(deviance + np.log(2 * np.pi)) / 2)
+def _to_log_likelihood(score: Score, is_complex: bool) -> float:
+    return float(-(score.deviance + np.log(np.pi)) if is_complex else -(score.deviance + np.log(2 * np.pi)) / 2)

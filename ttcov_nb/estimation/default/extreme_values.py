@@ -3,10 +3,9 @@
 import numpy as np
 
 from ...config import Config
-from ...data.samples import Samples
 from ...runtime import Array
 from ..measurement import MeasuredSamples
-from .downweighting import compute_radius_quantile
+from .downweighting import compute_distinct_quantile
 
 _SCREENING_Z_SCORE = 6  # Only a cell with a value beyond this, or with a quarter of its sum of squares, is examined.
 _SPREAD_QUANTILE = 0.8
@@ -72,7 +71,7 @@ def find_extreme_values(measured: MeasuredSamples, is_continuous: Array, config:
         return np.nansum(magnitudes, axis=1) / np.maximum(np.sum(~np.isnan(magnitudes), axis=1), 1)
 
     subset_magnitudes = compute_mean_magnitudes(subset.source, subset.sample_indices)
-    typical_magnitude = compute_radius_quantile(subset_magnitudes, np.ones(len(subset)))
+    typical_magnitude = compute_distinct_quantile(subset_magnitudes, np.ones(len(subset)))
 
     def find_in_block(block: Array, sample_indices: Array) -> tuple[Array]:
         sample_scales = np.maximum(compute_mean_magnitudes(block, sample_indices) / typical_magnitude, 1)
@@ -83,13 +82,9 @@ def find_extreme_values(measured: MeasuredSamples, is_continuous: Array, config:
     return np.concatenate(measured.samples.reduce_blocks(find_in_block))
 
 
-def mask_values(samples: Samples, locations: Array) -> Samples:
-    """The samples with NaN at ``locations``, as `find_extreme_values` returns them."""
-
-    def mask_block(block: Array, sample_indices: Array) -> Array:
-        sample_positions, cells = locations[np.isin(locations[:, 0], sample_indices)].T
-        masked = block.copy()
-        masked.reshape(len(block), -1)[np.searchsorted(sample_indices, sample_positions), cells] = np.nan
-        return masked
-
-    return samples.map(mask_block)
+def mask_block(locations: Array, block: Array, sample_indices: Array) -> Array:
+    """A copy of some samples with NaN at ``locations``, as `find_extreme_values` returns them."""
+    rows, cells = locations[np.isin(locations[:, 0], sample_indices)].T
+    masked = block.copy()
+    masked.reshape(len(block), -1)[np.searchsorted(sample_indices, rows), cells] = np.nan
+    return masked

@@ -14,9 +14,11 @@ from scipy.sparse import csr_array
 from ...config import Config
 from ...data.statistics import SampleMetadata
 from ...linalg.dense import compute_gram, compute_left_svd
-from ...linalg.elementwise import square_magnitude
 from ...runtime import Array
+from ..data_warnings import compute_autocovariance
 from ..measurement import MeasuredSamples
+
+NO_REGRESSORS = np.zeros((0, 0))
 
 _MAX_SAMPLES = 8192  # With more, a regression removes a negligible fraction of the degrees of freedom.
 _MIN_SERIES_COUNT = 256
@@ -24,10 +26,11 @@ _MIN_SKEWNESS = 1.001  # A constant hat matrix, that of the mean alone, has 1.
 _CLIPPING_QUANTILE = 0.8
 _RANK_RTOL = 1e-4
 _MIN_PHASE_RATIO = 1e-3  # Below this, the longest period wins over its divisors.
+_MIN_PAIR_CORRELATION = 0.75  # Between the 1/2 of differences and the 1 of anomalies, for phases of two samples.
 _GAP_FILLING_ROUNDS = 10
 
 
-def _form_indicators(codes: Array) -> Array:
+def form_indicators(codes: Array) -> Array:
     return (codes[:, None] == np.unique(codes)).astype(float)
 
 
@@ -66,9 +69,7 @@ def _find_null_regressors(series: Array, config: Config) -> Array:
 
 def _compute_phase_ratios(series: Array, periods: Array) -> Array:
     """For each period, the variance of the series' phase means over the least of 1 and the adjacent periods'."""
-    sample_count = len(series)
-    power = square_magnitude(np.fft.rfft(series, 2 * sample_count, axis=0)).sum(axis=1)
-    autocovariance = np.fft.irfft(power)[:sample_count]
+    autocovariance = compute_autocovariance(series)
     extended = np.append(periods, periods[-1] + 1)
     lag_sums = np.array([autocovariance[period::period].sum() for period in extended])
     # The sum of squares of the phase sums, over its expectation for independent centered samples.
@@ -106,41 +107,67 @@ def _find_periodic_regressors(series: Array, sample_indices: Array, observed_fra
     deficit = np.clip((1 - _compute_phase_ratios(series, periods)[best]) / observed_fraction, 0, 1)
     correlation = deficit / other_count
     explained_fraction = other_count * correlation**2 / (1 - (other_count - 1) * correlation)
-    if z_scores[best] > config.climatology_z_score and explained_fraction > config.max_explained_fraction:
-        return _form_indicators(times % periods[best])
+
+    # Differences at the period correlate by -1/2 at that lag alone, and anomalies equally at all its multiples.
+    distant_lags = np.arange(2 * periods[best], sample_count, periods[best])
+    autocovariance = compute_autocovariance(series)
+    if len(distant_lags):
+        distant_sum = autocovariance[distant_lags].sum() / autocovariance[0] * sample_count / observed_fraction
+        is_equicorrelated = -distant_sum / np.sum(sample_count - distant_lags) > correlation / 2
+    else:
+        is_equicorrelated = correlation > _MIN_PAIR_CORRELATION
+    is_significant = z_scores[best] > config.climatology_z_score
+    if is_significant and is_equicorrelated and explained_fraction > config.max_explained_fraction:
+        return form_indicators(times % periods[best])
     return np.zeros((len(sample_indices), 0))
 
 
+def _count_removed_dof(basis: Array, is_observed: Array, classes: Array, center: bool) -> float:
+    """About how many degrees of freedom the ``basis`` removes from a typical series, beyond its own class means.
+
+    A regressor that is constant wherever a cell is observed, as its period of record is, removes none.
+    """
+    total = np.sum(basis**2, axis=1) @ is_observed.sum(axis=1)
+    explained = 0.0
+    for code in np.unique(classes) if center else ():
+        members = is_observed[classes == code]
+        explained += np.sum((basis[classes == code].T @ members) ** 2 / np.maximum(members.sum(axis=0), 1))
+    return float(basis.shape[1] * (1 - explained / total))
+
+
 def find_regressors(measured: MeasuredSamples, config: Config) -> Array:
-    """Orthonormal columns that span the removed regressors and the class means, with a row for each sample position.
+    """Orthonormal columns that span the removed regressors and the class means, with a row for each sample index.
 
     There are no columns unless something beyond the class means was removed.
     """
     samples = measured.samples
     statistics = measured.statistics
     sample_count = len(samples)
-    no_regressors = np.zeros((samples.sample_indices[-1] + 1, 0))
     is_examined = sample_count >= config.min_outlier_samples and np.ptp(samples.sample_indices) < _MAX_SAMPLES
     if not is_examined or not statistics.support.any():
-        return no_regressors
+        return NO_REGRESSORS
     uses_gram = sample_count <= min(config.max_gram_samples, statistics.support.sum() / 1.5)
     series = _read_series(measured, max(_MIN_SERIES_COUNT, 4 * sample_count) if uses_gram else _MIN_SERIES_COUNT)
     if not series.size:
-        return no_regressors
+        return NO_REGRESSORS
 
     candidates = [_find_null_regressors(series, config)] if uses_gram else []
     candidates.append(_find_periodic_regressors(series, samples.sample_indices, statistics.observed_fraction, config))
     regressors = max(candidates, key=lambda columns: columns.shape[1])
     if not regressors.size:
-        return no_regressors
-    mean_count = 0
+        return NO_REGRESSORS
+    classes = statistics.metadata.classes[samples.sample_indices]
     if statistics.metadata.center:
-        indicators = _form_indicators(statistics.metadata.classes[samples.sample_indices])
+        indicators = form_indicators(classes)
         regressors = np.hstack([regressors, indicators / np.linalg.norm(indicators, axis=0)])
-        mean_count = indicators.shape[1]
     basis = scipy.linalg.orth(regressors, _RANK_RTOL)
-    is_informative = mean_count < basis.shape[1] <= sample_count - config.min_training_samples
-    return samples.scatter_by_sample(basis) if is_informative else no_regressors
+    removed_dof = _count_removed_dof(basis, series != 0, classes, statistics.metadata.center)
+    is_informative = removed_dof > 0.5 and basis.shape[1] <= sample_count - config.min_training_samples
+    if not is_informative:
+        return NO_REGRESSORS
+    table = np.tile(basis.mean(axis=0), (len(statistics.metadata.classes), 1))  # A dropped sample has the mean alone.
+    table[samples.sample_indices] = basis
+    return table
 
 
 def compute_dof_ratio(regressors: Array, sample_indices: Array, metadata: SampleMetadata) -> float:

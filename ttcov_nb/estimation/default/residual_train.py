@@ -23,17 +23,16 @@ _EXPECTED_ITERATIONS = 2
 
 class WhitenedSamples(NamedTuple):
     samples: Samples
-    informative_fraction: float  # of the values; the others were drawn as white noise
     squared_norm: float  # the squared Frobenius norm of a subset's covariance
     subset_divisor: float
 
     @classmethod
-    def from_samples(cls, samples: Samples, informative_fraction: float) -> WhitenedSamples:
+    def from_samples(cls, samples: Samples) -> WhitenedSamples:
         subset = samples.take_subset()
         rows = subset.source.reshape(len(subset), -1)
         gram = compute_gram(rows if len(rows) < rows.shape[1] else rows.T)
         squared_norm = square_magnitude(gram).sum(dtype=float) / subset.divisor**2
-        return cls(samples, informative_fraction, squared_norm, subset.divisor)
+        return cls(samples, squared_norm, subset.divisor)
 
     def estimate_entry_variance(self, explained_norm: float) -> float:
         """The variance of an off-diagonal entry of the covariance about a fit of squared norm ``explained_norm``.
@@ -102,8 +101,7 @@ def fit_residual_train(
 
     entry_variance = whitened.estimate_entry_variance(compute_slice_products(train, train).sum())
     residual = add_identity(train, -1.0)
-    # Draws from the separable fit dilute the residual by about their fraction.
-    factors = _compute_slice_shrinkage(residual, entry_variance, samples.is_complex) / whitened.informative_fraction
+    factors = _compute_slice_shrinkage(residual, entry_variance, samples.is_complex)
     return ResidualTrain(subspaces, residual.replace_core(residual.W * factors[:, :, None, None]), entry_variance)
 
 

@@ -6,33 +6,28 @@ evenly spaced labels has a root whose columns are each concentrated around one o
 """
 
 from collections.abc import Sequence
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from ...config import Config
 from ...covariance.whitening import Whitening
-from ...kernels.products import mode_gram
 from ...linalg.dense import decompose_symmetric
 from ...linalg.elementwise import invert_nonzero, to_double, to_single
-from ...runtime import Array
-from ..separable.scaling import standardize_samples
-from .downweighting import DownweightedSamples
+from ...runtime import Array, Shape
 
 _DIFFUSION_TIMES = np.geomspace(1e-2, 1e7, 200)
 _CUTOFF_POWER = 6  # A sharper cutoff would make the root less sparse.
 
 
-def compute_label_correlations(data: DownweightedSamples, config: Config) -> list[Array]:
-    """For each mode, the magnitudes of its labels' correlations. A label without variance has a zero row."""
-    inverse_std = invert_nonzero(np.sqrt(data.variance)) * data.statistics.support
-    normalized = standardize_samples(data.rows.take_subset(), inverse_std, config)
-    correlations = []
-    for mode in range(3):
-        gram = np.abs(normalized.sum_blocks(partial(mode_gram, mode=mode))).astype(float)
-        inverse_norms = invert_nonzero(np.sqrt(gram.diagonal()))
-        correlations.append(gram * np.outer(inverse_norms, inverse_norms))
-    return correlations
+class LabelGraph(NamedTuple):
+    """The graph of one mode's labels, by the increasing eigenvalues of its Laplacian and their eigenvectors."""
+
+    is_node: Array  # False for a label without variance
+    axis_count: int  # 1 for an axis of a grid, and 2 for a surface
+    eigenvalues: Array
+    eigenvectors: Array
+    mean_correlations: Array  # of each node with all the nodes
 
 
 def _find_spanning_tree(distances: Array) -> Array:
@@ -89,17 +84,16 @@ def _select_centers(unit_root: Array, tie_breaker: Array, max_taper: float) -> l
     return centers
 
 
-def _compute_heat_root(
-    eigenvalues: Array, eigenvectors: Array, width: float, tie_breaker: Array, config: Config
-) -> Array:
+def _compute_heat_root(graph: LabelGraph, width: float, config: Config) -> Array:
     """A root, with rows of unit length, of the taper whose mean entry is ``width``. It has low rank, or is sparse."""
     threshold = config.min_taper_root_entry
-    time = _find_diffusion_time(eigenvalues, width, config)
-    root_eigenvalues = _compute_root_eigenvalues(time * eigenvalues, config)
+    time = _find_diffusion_time(graph.eigenvalues, width, config)
+    root_eigenvalues = _compute_root_eigenvalues(time * graph.eigenvalues, config)
     is_kept = root_eigenvalues > threshold
-    unit_root = _normalize_rows(eigenvectors[:, is_kept] * root_eigenvalues[is_kept])
+    unit_root = _normalize_rows(graph.eigenvectors[:, is_kept] * root_eigenvalues[is_kept])
     if unit_root.shape[1] <= config.max_dense_taper_rank:
         return unit_root
+    tie_breaker = -0.01 * graph.mean_correlations  # independent of the labels' order
     centers = _select_centers(unit_root, tie_breaker, config.max_center_taper)
     # The Nystrom root T[:, centers] T[centers, centers]**-0.5 of the taper T
     columns = unit_root @ unit_root[centers].T
@@ -109,36 +103,41 @@ def _compute_heat_root(
     return _normalize_rows(local_root - np.clip(local_root, -threshold, threshold))
 
 
-def fit_tapers(correlations: Sequence[Array], whitening: Whitening, config: Config) -> dict[str, tuple[Array, ...]]:
-    """For each width, a root of each mode's taper. A singular mode is not tapered, which preserves its relation.
+def fit_label_graphs(correlations: Sequence[Array], whitening: Whitening, config: Config) -> list[LabelGraph | None]:
+    """A graph for each mode, or None for a short or singular one: a taper would destroy its linear relation.
 
-    A mode is treated as one axis of a grid, or as a surface if it is the only tapered mode or is very long.
+    A mode is treated as one axis of a grid, or as a surface if it has the only graph or is very long.
     """
     masks = [matrix.diagonal() > 0 for matrix in correlations]
-    tapered_modes = [
+    modes = [
         mode
         for mode in range(3)
         if masks[mode].sum() >= config.min_tapered_labels and not whitening.null_vectors[mode].size
     ]
-    if not tapered_modes:
-        return {}
-    roots = {name: [np.ones((len(mask), 1)) for mask in masks] for name, _ in config.taper_widths}
-    for mode in tapered_modes:
+    graphs: list[LabelGraph | None] = [None, None, None]
+    for mode in modes:
         mask = masks[mode]
-        axis_count = 2 if len(tapered_modes) == 1 or mask.sum() > config.max_axis_labels else 1
+        axis_count = 2 if len(modes) == 1 or mask.sum() > config.max_axis_labels else 1
         mode_correlations = correlations[mode][np.ix_(mask, mask)]
-        tie_breaker = -0.01 * mode_correlations.mean(axis=1)  # independent of the labels' order
         laplacian = _form_laplacian(mode_correlations, neighbor_count=2 * axis_count)
         if laplacian.size >= config.min_single_precision_values:
             laplacian = to_single(laplacian)
         eigenvalues, eigenvectors = map(to_double, decompose_symmetric(laplacian))
+        graphs[mode] = LabelGraph(mask, axis_count, eigenvalues.clip(0), eigenvectors, mode_correlations.mean(axis=1))
+    return graphs
 
+
+def fit_tapers(graphs: Sequence[LabelGraph | None], shape: Shape, config: Config) -> dict[str, tuple[Array, ...]]:
+    """For each width, a root of each mode's taper. That of a mode without a graph is constant."""
+    roots = {name: [np.ones((length, 1)) for length in shape] for name, _ in config.taper_widths}
+    for mode, graph in enumerate(graphs):
+        if graph is None:
+            continue
         # On a long axis the widths shrink by powers of `narrowing`: from 1 for the narrowest to 0 for the widest.
-        narrowest_span = config.taper_widths[0][1] * mask.sum() ** (1 / axis_count)
+        narrowest_span = config.taper_widths[0][1] * len(graph.eigenvalues) ** (1 / graph.axis_count)
         narrowing = min(1, config.max_narrow_taper_labels / narrowest_span)
         for (name, width), exponent in zip(config.taper_widths, np.linspace(1, 0, len(config.taper_widths))):
-            mean_entry = (width * narrowing**exponent) ** axis_count
-            heat_root = _compute_heat_root(np.maximum(eigenvalues, 0), eigenvectors, mean_entry, tie_breaker, config)
-            roots[name][mode] = np.zeros((len(mask), heat_root.shape[1]))
-            roots[name][mode][mask] = heat_root
-    return {name: tuple(matrices) for name, matrices in roots.items()}
+            heat_root = _compute_heat_root(graph, (width * narrowing**exponent) ** graph.axis_count, config)
+            roots[name][mode] = np.zeros((shape[mode], heat_root.shape[1]))
+            roots[name][mode][graph.is_node] = heat_root
+    return {name: tuple(matrices) for name, matrices in roots.items()} if any(graphs) else {}

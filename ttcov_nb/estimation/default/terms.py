@@ -16,17 +16,20 @@ from ...covariance.terms import (
     Term,
 )
 from ...covariance.whitening import Whitening
+from ...data.samples import Samples
 from ...linalg.elementwise import square_magnitude
 from ...runtime import Array
 from ..estimate import Hyperparameters
-from ..preprocessing import TrainingData
 from ..separable.flip_flop import compute_shrinkage, has_several_modes, run_flip_flop
 from ..separable.scaling import fit_cell_scales, standardize_samples, whiten_samples
 from ..separable.spectral import fit_spectral_scales
 from .components import Components, compute_principal_rows, fit_components, remove_components
 from .residual_train import ResidualTrain, WhitenedSamples, fit_residual_train
 from .train_root import compute_train_root
+from .training import TrainingData
 from .variances import clip_variances, compute_clipping_scales
+
+STRUCTURED_TERMS = ("separable", "spectral", "train")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,34 +50,48 @@ def _clip_term(term: PositiveTerm, empirical_variance: Array, whitening: Whiteni
     return ScaledTerm(term, compute_clipping_scales(term.diagonal(), target / ratio, target * ratio, whitening))
 
 
-def fit_terms(training: TrainingData, cell_power: float, n_leading: int, config: Config) -> FittedTerms:
-    """Scale the cells, remove the leading principal components, and fit the terms to the remainder."""
-    statistics = training.statistics
-    scaling = fit_cell_scales(training.separable, training.variance, statistics.count, cell_power)
-    standardized = standardize_samples(training.rows, scaling.inverse_scales, config).condense().materialize()
-
-    components = fit_components(standardized, n_leading)
-    remainder = remove_components(standardized, components).materialize()
+def _fit_sample_terms(
+    remainder: Samples, components: Components, training: TrainingData, whitening: Whitening
+) -> dict[str, Term]:
+    """The terms that are made of the samples themselves."""
     subset = remainder.take_subset()
-
-    separable = run_flip_flop(subset, scaling, compute_shrinkage(scaling, statistics, config), config.term_rtol, config)
-    whitened = WhitenedSamples.from_samples(whiten_samples(remainder, separable), training.informative_fraction)
-    spectral_scales = fit_spectral_scales(
-        whitened.samples, whitened.estimate_entry_variance(whitened.samples.cell_count)
-    )
-
-    roots = tuple(separable.roots)
-    rows = separable.project_onto_span(subset.source) / subset.divisor**0.5
-    empirical_variance = square_magnitude(rows).sum(axis=0, dtype=float)
+    rows = whitening.project_onto_span(subset.source) / subset.divisor**0.5
     terms: dict[str, Term] = {
-        "leading": LowRankTerm(separable.project_onto_span(components.rows)),
-        "separable": _clip_term(SeparableTerm(roots), empirical_variance, separable, config),
-        "spectral": _clip_term(SeparableTerm(roots, spectral_scales), empirical_variance, separable, config),
+        "leading": LowRankTerm(whitening.project_onto_span(components.rows)),
         **{f"local_{width}": TaperedTerm(rows, taper_roots) for width, taper_roots in training.tapers.items()},
         "empirical": LowRankTerm(rows),
     }
-    if not separable.is_singular:  # A diagonal term would destroy a linear relation among the labels.
-        terms["diagonal"] = DiagonalTerm(empirical_variance)
+    if not whitening.is_singular:  # A diagonal term would destroy a linear relation among the labels.
+        terms["diagonal"] = DiagonalTerm(square_magnitude(rows).sum(axis=0, dtype=float))
+    return terms
+
+
+def _split_components(rows: Samples, scaling: Whitening, n_leading: int, config: Config) -> tuple[Components, Samples]:
+    """The leading principal components of the standardized rows, and what remains of those rows."""
+    standardized = standardize_samples(rows, scaling.inverse_scales, config).condense().materialize()
+    components = fit_components(standardized, n_leading)
+    return components, remove_components(standardized, components).materialize()
+
+
+def fit_terms(training: TrainingData, rows: Samples, cell_power: float, n_leading: int) -> FittedTerms:
+    """Scale the cells of the ``rows``, remove the leading principal components, and fit the terms to the remainder."""
+    config = training.config
+    scaling = fit_cell_scales(training.separable, training.row_variance, training.statistics.count, cell_power)
+    components, remainder = _split_components(rows, scaling, n_leading, config)
+
+    shrinkage = compute_shrinkage(scaling, training.statistics, config)
+    separable = run_flip_flop(
+        remainder.take_subset(), scaling, shrinkage, config.mode_neighbor_count, config.term_rtol, config
+    )
+    whitened = WhitenedSamples.from_samples(whiten_samples(remainder, separable))
+    entry_variance = whitened.estimate_entry_variance(whitened.samples.cell_count)
+    spectral_scales = fit_spectral_scales(whitened.samples, entry_variance)
+
+    terms = _fit_sample_terms(remainder, components, training, separable)
+    empirical_variance = terms["empirical"].diagonal()
+    roots = tuple(separable.roots)
+    terms["separable"] = _clip_term(SeparableTerm(roots), empirical_variance, separable, config)
+    terms["spectral"] = _clip_term(SeparableTerm(roots, spectral_scales), empirical_variance, separable, config)
     whitening = replace(separable, spectral_scales=spectral_scales)
     return FittedTerms(terms, whitening, components, whitened, empirical_variance)
 
@@ -85,38 +102,48 @@ def create_train_term(fitted: FittedTerms, residual: ResidualTrain, config: Conf
     return _clip_term(SquaredTrainTerm(root.factors), fitted.empirical_variance, fitted.whitening, config)
 
 
-def _combine_terms(
-    fitted: FittedTerms, train_term: Term | None, weights: Mapping[str, float], support: Array
-) -> DefiniteCovariance:
-    """The weighted sum of the terms that have a positive weight."""
-    principal_rows = None
-    weighted_terms = {}
-    if len(fitted.components.rows):
-        weighted_terms["leading"] = WeightedTerm(1.0, fitted.terms["leading"])
-    for name, term in (fitted.terms | {"train": train_term}).items():
-        if term is None or name == "leading" or not weights.get(name):
-            continue
-        if isinstance(term, TaperedTerm | LowRankTerm):
-            # These terms share the samples. Their principal components replace them, so that a model holds no sample.
-            principal_rows = compute_principal_rows(term.rows) if principal_rows is None else principal_rows
-            term = replace(term, rows=principal_rows)
-        weighted_terms[name] = WeightedTerm(weights[name], term)
-    return DefiniteCovariance(weighted_terms, support, fitted.whitening)
+def _weight_terms(terms: Mapping[str, Term], hyperparameters: Hyperparameters) -> dict[str, WeightedTerm]:
+    """The terms that have a positive weight."""
+    leading = terms["leading"]
+    weights = {**hyperparameters.weights, "leading": float(isinstance(leading, LowRankTerm) and len(leading.rows) > 0)}
+    return {name: WeightedTerm(weights[name], term) for name, term in terms.items() if weights.get(name)}
 
 
 def fit_weighted_terms(
-    training: TrainingData, hyperparameters: Hyperparameters, config: Config
+    training: TrainingData, rows: Samples, hyperparameters: Hyperparameters
 ) -> tuple[DefiniteCovariance, FittedTerms, ResidualTrain | None]:
-    """Fit the terms, weight them, and clip the variances of their sum."""
-    fitted = fit_terms(training, hyperparameters.cell_power, hyperparameters.n_leading, config)
+    """Fit the terms to the ``rows``, weight them, and clip the variances of their sum."""
+    config = training.config
+    fitted = fit_terms(training, rows, hyperparameters.cell_power, hyperparameters.n_leading)
+    terms = dict(fitted.terms)
     uses_train = bool(hyperparameters.weights.get("train"))
     residual = None
-    train_term = None
     # At ranks (1, 1), an unused train is the separable fit.
     if has_several_modes(fitted.whitening) and (uses_train or hyperparameters.ranks != (1, 1)):
         tolerance = config.train_tolerance
         residual = fit_residual_train(fitted.whitened, hyperparameters.ranks, hyperparameters.n_iter, tolerance, config)
         if uses_train:
-            train_term = create_train_term(fitted, residual, config)
-    covariance = _combine_terms(fitted, train_term, hyperparameters.weights, training.statistics.support)
+            terms["train"] = create_train_term(fitted, residual, config)
+    covariance = DefiniteCovariance(
+        _weight_terms(terms, hyperparameters), training.statistics.support, fitted.whitening
+    )
     return clip_variances(covariance, training.variance_bounds), fitted, residual
+
+
+def refit_sample_terms(
+    training: TrainingData, rows: Samples, hyperparameters: Hyperparameters, whitening: Whitening
+) -> dict[str, WeightedTerm]:
+    """The weighted terms that are made of samples, for other ``rows`` in the units of a fit's ``whitening``."""
+    components, remainder = _split_components(rows, whitening, hyperparameters.n_leading, training.config)
+    return _weight_terms(_fit_sample_terms(remainder, components, training, whitening), hyperparameters)
+
+
+def anonymize_rows(covariance: DefiniteCovariance) -> DefiniteCovariance:
+    """Replace the samples that several terms share by their principal components, so that a model holds no sample."""
+    terms = dict(covariance.terms)
+    principal_rows = None
+    for name, (weight, term) in covariance.terms.items():
+        if name != "leading" and isinstance(term, TaperedTerm | LowRankTerm):
+            principal_rows = compute_principal_rows(term.rows) if principal_rows is None else principal_rows
+            terms[name] = WeightedTerm(weight, replace(term, rows=principal_rows))
+    return replace(covariance, terms=terms)

@@ -35,7 +35,7 @@ def fit_kronecker(measured: MeasuredSamples, config: Config, allow_shrinkage: bo
     )
     standardized = statistics.weight_samples(deviations).map(lambda block, _: block * start.inverse_scales)
     standardized = standardized.condense().materialize()
-    whitening = run_flip_flop(standardized, start, shrinkage, config.kronecker_rtol, config)
+    whitening = run_flip_flop(standardized, start, shrinkage, None, config.kronecker_rtol, config)
     if any(shrinkage):  # Whitening by a shrunk mode understates the variance.
         sum_of_squares = standardized.sum_blocks(lambda block: square_magnitude(block).sum())
         whitening = rescale_to_trace(whitening, sum_of_squares / standardized.divisor)

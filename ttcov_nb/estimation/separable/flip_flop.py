@@ -15,9 +15,11 @@ from ...kernels.products import mode_gram
 from ...linalg.dense import complete_basis, compute_left_svd
 from ...linalg.elementwise import conjugate_transpose, to_double
 from ...linalg.kronecker import apply_kronecker
+from ...linalg.vecchia import sparsify_precision
 from ...runtime import Array
 
 _BLOCK_VALUES = 2**17
+_JITTER = 1e-12  # keeps the regressions of a singular mode finite
 
 
 def compute_aspect_ratios(whitening: Whitening, statistics: CellStatistics) -> list[float]:
@@ -44,7 +46,9 @@ def rescale_to_trace(whitening: Whitening, trace: float) -> Whitening:
     return replace(whitening, eigenvalues=eigenvalues)
 
 
-def _update_mode(standardized: Samples, whitening: Whitening, mode: int, shrinkage: float) -> Whitening:
+def _update_mode(
+    standardized: Samples, whitening: Whitening, mode: int, shrinkage: float, neighbor_count: int | None
+) -> Whitening:
     """Set one mode's covariance to the mean outer product of its fibers, after whitening the other modes."""
     other_inverse_roots = [None if index == mode else root for index, root in enumerate(whitening.inverse_roots)]
 
@@ -54,7 +58,10 @@ def _update_mode(standardized: Samples, whitening: Whitening, mode: int, shrinka
     # A block must have enough samples that its products cost more than adding up its result.
     gram = standardized.sum_blocks(compute_block_gram, max(_BLOCK_VALUES, 3 * max(standardized.shape) ** 2))
     covariance = gram * whitening.shape[mode] / (standardized.divisor * prod(whitening.shape))
-    return replace_modes(whitening, {mode: shrink_to_diagonal(covariance, shrinkage)})
+    covariance = shrink_to_diagonal(covariance, shrinkage)
+    if neighbor_count is not None and has_several_modes(whitening):
+        covariance = sparsify_precision(covariance, neighbor_count, _JITTER)
+    return replace_modes(whitening, {mode: covariance})
 
 
 def _fit_long_mode(standardized: Samples, whitening: Whitening, shrinkage: float) -> Whitening:
@@ -87,28 +94,42 @@ def _compute_change(old: Whitening, new: Whitening) -> float:
     return float(max(changes))
 
 
-def run_flip_flop_sweep(standardized: Samples, whitening: Whitening, shrinkage: Sequence[float]) -> Whitening:
-    """Refit each mode once, the shortest first."""
+def run_flip_flop_sweep(
+    standardized: Samples, whitening: Whitening, shrinkage: Sequence[float], neighbor_count: int | None
+) -> Whitening:
+    """Refit each mode once, the shortest first.
+
+    With ``neighbor_count``, each label of a fit of several modes depends directly on that many others at most. A long
+    mode's dense covariance has more parameters than its fibers determine.
+    """
     p, _, r = standardized.shape
     if p == r == 1 and len(standardized) < whitening.shape[1] and not whitening.is_singular:
         whitening = _fit_long_mode(standardized, whitening, shrinkage[1])
     else:
         modes = [mode for mode in range(3) if whitening.shape[mode] > 1] or [0]
         for mode in sorted(modes, key=whitening.shape.__getitem__):
-            whitening = _update_mode(standardized, whitening, mode, shrinkage[mode])
+            whitening = _update_mode(standardized, whitening, mode, shrinkage[mode], neighbor_count)
     return rescale_to_trace(whitening, prod(values.sum() for values in whitening.eigenvalues))
 
 
 def run_flip_flop(
-    standardized: Samples, start: Whitening, shrinkage: Sequence[float], rtol: float, config: Config
+    standardized: Samples,
+    start: Whitening,
+    shrinkage: Sequence[float],
+    neighbor_count: int | None,
+    rtol: float,
+    config: Config,
 ) -> Whitening:
-    """Sweep until no mode changes by more than ``rtol``."""
+    """Sweep until no mode changes by more than ``rtol``, or until the sweeps only exchange the labels' neighbors."""
     whitening = start
+    previous_change = np.inf
     for _ in range(config.max_flip_flop_sweeps):
         previous = whitening
-        whitening = run_flip_flop_sweep(standardized, previous, shrinkage)
-        if not has_several_modes(start) or _compute_change(previous, whitening) < rtol:
+        whitening = run_flip_flop_sweep(standardized, previous, shrinkage, neighbor_count)
+        change = _compute_change(previous, whitening) if has_several_modes(start) else 0.0
+        if change < rtol or (neighbor_count is not None and change > previous_change - rtol / 10):
             break
+        previous_change = change
     return whitening
 
 

@@ -100,7 +100,8 @@ def _run_stochastic_em(
             rows -= (class_means if len(class_means) == 1 else class_means[classes]) / scales
             mean_changes += class_means
         weighted = replace(subset.replace_rows(rows).scale_rows(np.sqrt(weights)), divisor=divisor)
-        whitening = run_flip_flop_sweep(weighted, whitening.separable, compute_shrinkage(whitening, statistics, config))
+        shrinkage = compute_shrinkage(whitening, statistics, config)
+        whitening = run_flip_flop_sweep(weighted, whitening.separable, shrinkage, settings.neighbor_count)
         if nugget:
             whitened = whiten_samples(weighted, whitening)
             sums_of_squares = whitened.sum_blocks(lambda block: square_magnitude(block).sum(axis=0))

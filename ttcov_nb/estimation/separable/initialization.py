@@ -28,11 +28,10 @@ def _compute_rounding_variance(statistics: CellStatistics) -> Array:
         return np.where(statistics.support & (rounded == largest), np.spacing(rounded).astype(float) ** 2 / 12, 0.0)
 
 
-def _sum_complete_fibers(inverse_scales: Array, block: Array) -> Array:
+def _sum_complete_fibers(inverse_scales: Array, has_gaps: bool, block: Array) -> Array:
     """For each mode: the Gram matrix of the fibers without a gap, and at each position their sum and their count."""
     x = block * inverse_scales
     x[:, inverse_scales == 0] = 0.0
-    has_gaps = np.isnan(x.sum())
     sums = np.empty((3, 3), object)
     for mode in range(3):
         if has_gaps:
@@ -84,7 +83,9 @@ def initialize_whitening(deviations: Samples, statistics: CellStatistics, config
 
     spans = []
     covariances = {}
-    for mode, (gram, sums, counts) in enumerate(deviations.sum_blocks(partial(_sum_complete_fibers, inverse_scales))):
+    has_gaps = bool(statistics.n_gaps or np.isnan(inverse_scales).any())
+    fiber_sums = deviations.sum_blocks(partial(_sum_complete_fibers, inverse_scales, has_gaps))
+    for mode, (gram, sums, counts) in enumerate(fiber_sums):
         # The complete fibers at one position have a mean of their own.
         scaled_means = sums * np.sqrt(invert_nonzero(counts)) * np.ones(statistics.shape) * center
         mean_fibers = unfold_batch(scaled_means[None], mode)

@@ -1,0 +1,75 @@
+"""What the default estimator reports about its samples."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import ndtr
+lazy from scipy.stats import rankdata
+
+from ...runtime import Array
+from ..data_warnings import format_list
+from .cross_validation import Candidate, CrossValidation
+from .outliers import Exclusions
+from .training import TrainingData
+
+_MAX_HELD_OUT_DISTANCE = 1.3  # per cell; at this, 95% intervals cover 91%
+_DRIFT_FALSE_ALARM_RATE = 0.01
+
+
+def describe_exclusions(exclusions: Exclusions, format_cell: Callable[[int], str]) -> tuple[str, ...]:
+    """Name the values and samples that were excluded."""
+    warnings = []
+    if len(exclusions.extreme_values):
+        locations = format_list(exclusions.extreme_values, lambda row: f"sample {row[0]} at {format_cell(row[1])}")
+        warnings.append(
+            f"An extreme value was treated as a gap, so it affects no other cell: {locations}. If it is an error or a "
+            "fill value, make it NaN."
+        )
+    outlier_count = len(exclusions.outlier_indices)
+    if outlier_count:
+        subject = "1 sample was" if outlier_count == 1 else f"{outlier_count:,} samples were"
+        warnings.append(
+            f"{subject} excluded as outlying, by index: {format_list(exclusions.outlier_indices, str)}. See "
+            "diagnostics.outliers. A fit with robust=False counts every sample in full."
+        )
+    return tuple(warnings)
+
+
+def _compute_rank_sum_p_value(values: Array, is_test: Array) -> float:
+    """The p-value of Wilcoxon's test that the held-out ``values`` are larger, allowing for AR(1) persistence."""
+    ranks = rankdata(values)
+    residuals = ranks - np.where(is_test, ranks[is_test].mean(), ranks[~is_test].mean())
+    autocorrelation = np.clip(residuals[1:] @ residuals[:-1] / (residuals @ residuals + 1e-300), 0, 0.99)
+    variance = ranks.var(ddof=1) * (1 / is_test.sum() - 1 / len(ranks)) * (1 + autocorrelation) / (1 - autocorrelation)
+    return float(ndtr((ranks.mean() - ranks[is_test].mean()) / np.sqrt(variance + 1e-300)))
+
+
+def describe_drift(validation: CrossValidation, candidate: Candidate) -> tuple[str, ...]:
+    """Warn if a fold is far from its fit, and its samples are significantly larger than the others.
+
+    The test uses only ranks, so its false-alarm rate holds for independent samples of any distribution.
+    """
+    level = _DRIFT_FALSE_ALARM_RATE / len(validation.folds)
+    distances = [
+        score.distance
+        for fold, score in zip(validation.folds, candidate.fold_scores)
+        if score.distance > _MAX_HELD_OUT_DISTANCE
+        and _compute_rank_sum_p_value(validation.mean_squares, fold.is_test) < level
+    ]
+    if not distances:
+        return ()
+    return (
+        f"Some held-out samples score far worse than the fitted ones: their squared distance is {max(distances):.3g} "
+        f"per cell, where 1 is calibrated. The samples drift or cluster (p < {_DRIFT_FALSE_ALARM_RATE}), so intervals "
+        "for new samples will be too narrow. Remove the drift, or pass classes=.",
+    )
+
+
+def describe_gappy_anomalies(screened: TrainingData) -> tuple[str, ...]:
+    """Warn that a climatology of the observed values has an error at each gap, which no covariance of cells holds."""
+    if not screened.regressors.size or not screened.statistics.n_gaps:
+        return ()
+    return (
+        "A climatology was removed from this record, which has gaps. If it is the mean of the record's own observed "
+        "values, its error adds to that of each imputed value, and impute's std omits it. Use fill, which includes it.",
+    )
