@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 import reference
-from scipy.linalg import expm
+from scipy.linalg import expm, sqrtm
 from scipy.optimize import brentq
 from scipy.sparse.csgraph import laplacian, minimum_spanning_tree
 from scipy.stats import chi2
@@ -89,6 +89,9 @@ def fit_train_root(whitened_covariance, shape, ranks, divisor):
     core *= np.maximum(0, 1 - entry_variance * freedom / energy)[:, None]
     residual = reference.unrearrange(np.einsum("aj,jbk,ck->abc", U, core, V))
 
+    # Where R is small, the widened outer factors leave the exact root. Otherwise the fit's own span limits it.
+    if np.linalg.eigvalsh(identity + residual)[0] > 0:
+        return sqrtm(identity + residual)
     E = np.zeros_like(residual)
     for _ in range(30):
         square = reference.unrearrange(reference.project_outer_modes(reference.rearrange(E @ E, *shape), U, V))
@@ -150,10 +153,18 @@ def fit_terms(X, cell_power, n_leading, ranks):
     return {name: term * np.outer(scales, scales) for name, term in terms.items()}
 
 
-def estimate_covariance(X, choices, ranks):
-    """The weighted sum of the terms, with each variance clipped to its 99% chi-squared interval."""
+def match_large_scales(C, X, weights):
+    """The covariance in which the indices ``weights @ x`` have the samples' covariance, shrunk to C's."""
+    indices = (X - X.mean(axis=0)).reshape(len(X), -1) @ weights.T
+    model_block = weights @ C @ weights.T
+    regression = np.linalg.solve(model_block, weights @ C)
+    return C + regression.T @ ((indices.T @ indices + model_block) / len(X) - model_block) @ regression
+
+
+def estimate_covariance(X, choices, ranks, index_weights):
+    """The weighted sum, matched to the indices, with each variance clipped to its 99% chi-squared interval."""
     terms = fit_terms(X, choices["cell_power"], choices["n_leading"], ranks)
     C = sum(choices.get(f"{name}_weight", 0) * term for name, term in terms.items())
     freedom = len(X) - 1
     lower, upper = np.outer(freedom / chi2.ppf([0.995, 0.005], freedom), X.var(axis=0, ddof=1))
-    return clip_variances(C, lower, upper)
+    return clip_variances(match_large_scales(clip_variances(C, lower, upper), X, index_weights), lower, upper)

@@ -29,7 +29,7 @@ CHUNKS = [(1, -1, -1, -1), (7, 2, 5, 4), (-1, 1, 4, -1), -1]
 @pytest.mark.parametrize("chunks", [*CHUNKS, ((3, 0, 38), (1, 2), (8,), (2, 7))])
 def test_load_array_matches_source(chunks):
     X = make_smooth_fields(41).astype("f4")
-    loaded = load_array(da.from_array(X, chunks), SMALL_TASKS.execution)
+    loaded = load_array(da.from_array(X, chunks), SMALL_TASKS)
     assert_array_equal(loaded, X.astype(float), strict=True)
 
 

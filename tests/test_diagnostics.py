@@ -69,7 +69,7 @@ def test_noise_level_separates_signal_from_noise(method, moments):
     for spectrum, true_rank in zip(overfitted.spectra, (2, 3)):
         assert spectrum.values[true_rank - 1] > 1.2 * spectrum.noise_level
         assert 0.6 < spectrum.values[true_rank] / spectrum.noise_level < 1.15
-    assert sum("not clear of the noise" in warning for warning in overfitted.warnings) == 2
+    assert sum("sampling noise reaches" in warning for warning in overfitted.warnings) == 2
 
 
 def test_changes_decrease_with_each_iteration():

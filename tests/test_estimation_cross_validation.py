@@ -53,7 +53,7 @@ def test_selected_ranks_outscore_lower_given_ranks(given_ranks):
     assert scores[selected.ranks] > scores[given_ranks]
     gains = selected.diagnostics.screen
     J, K = selected.ranks
-    assert gains[J - 1, K - 1] == pytest.approx(gains.max(), abs=Config().rank_gain_tolerance)
+    assert gains[J - 1, K - 1] == pytest.approx(gains.max(), rel=0.01)
 
 
 def test_search_is_limited_by_its_cost():

@@ -32,10 +32,10 @@ def test_fold_fit_is_independent_of_its_held_out_samples(missing_values):
     expected = fit_last_fold(X)
     actual = fit_last_fold(changed)
 
-    assert not np.allclose(actual.fold.test, expected.fold.test, equal_nan=True)
-    assert_array_equal(actual.fold.training.rows.sample_indices, np.arange(40))
-    assert_array_equal(actual.fold.training.rows.to_array(), expected.fold.training.rows.to_array())
-    assert_array_equal(actual.fold.training.variance_bounds, expected.fold.training.variance_bounds)
+    assert not np.allclose(actual.test, expected.test, equal_nan=True)
+    assert_array_equal(actual.training.rows.sample_indices, np.arange(40))
+    assert_array_equal(actual.training.rows.to_array(), expected.training.rows.to_array())
+    assert_array_equal(actual.training.variance_bounds, expected.training.variance_bounds)
     assert_array_equal(actual.fitted.whitening.scales, expected.fitted.whitening.scales)
     assert_array_equal(actual.residual.train.W, expected.residual.train.W)
     assert list(actual.fitted.terms) == list(expected.fitted.terms)
@@ -45,7 +45,7 @@ def test_fold_fit_is_independent_of_its_held_out_samples(missing_values):
 
 def test_fold_statistics_are_those_of_its_training_samples():
     X = make_smooth_fields(50)
-    statistics = fit_last_fold(X).fold.training.statistics
+    statistics = fit_last_fold(X).training.statistics
     assert_allclose(statistics.mean, X[:40].mean(axis=0))
     assert_allclose(statistics.variance, X[:40].var(axis=0, ddof=1))
 

@@ -24,7 +24,7 @@ def compute_pooled_covariance(X, weights, classes):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("uses_dask", [False, True])
-def test_weights_and_classes_give_weighted_pooled_covariance(method, uses_dask, request):
+def test_weights_and_classes_give_weighted_pooled_covariance(method, uses_dask):
     rng = np.random.default_rng(0)
     X = make_smooth_fields(90, (2, 3, 2))
     weights = rng.uniform(0.2, 3, 90)
@@ -38,7 +38,6 @@ def test_weights_and_classes_give_weighted_pooled_covariance(method, uses_dask, 
 
     pooled = compute_pooled_covariance(X, weights, classes)
     if method == "regularized":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="the selected weights raise the variances by 18%"))
         assert compute_relative_error(model.to_dense(), pooled) < 0.15
     else:
         penalty = 0.0 if method == "prls" else None

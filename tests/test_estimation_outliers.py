@@ -1,4 +1,4 @@
-"""Corrupt samples are set aside, and legitimate large samples are kept."""
+"""Corrupt samples are excluded, and legitimate large samples are kept."""
 
 import numpy as np
 import pytest
@@ -24,7 +24,7 @@ def add_corruption(samples, indices, relative_std):
 
 
 def get_outlier_warnings(model):
-    return [warning for warning in model.diagnostics.warnings if "set aside" in warning or "extreme value" in warning]
+    return [warning for warning in model.diagnostics.warnings if "excluded" in warning or "extreme value" in warning]
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def clean_imputation_error():
 
 
 @pytest.mark.parametrize(("count", "relative_std"), [(1, 1e6), (2, 3), (2, 10), (20, 10)])
-def test_corrupt_samples_are_set_aside_and_counted(count, relative_std, clean_imputation_error):
+def test_corrupt_samples_are_excluded_and_counted(count, relative_std, clean_imputation_error):
     indices = np.arange(count) * 9 + 3
     corrupt = add_corruption(TRAINING, indices, relative_std)
     model = tt.fit(corrupt)
@@ -95,7 +95,7 @@ def test_high_variance_regime_is_kept(is_regime, std_ratio, option):
 
 
 @pytest.mark.parametrize("option", [None, "sample_weight", "classes"])
-def test_corrupt_samples_are_set_aside_beside_regime(option):
+def test_corrupt_samples_are_excluded_beside_regime(option):
     is_regime = np.arange(200) >= 160
     samples = TRAINING * np.where(is_regime, 4, 1)[:, None, None, None]
     model = tt.fit(add_corruption(samples, [20, 180], 100), **get_regime_options(option, is_regime))

@@ -59,7 +59,12 @@ def test_refit_on_same_labeled_data_equals_fit(method, tmp_path):
 @pytest.mark.parametrize("samples", [add_gaps(X, 0.1), make_complex_fields(30, SHAPE)], ids=["gaps", "complex"])
 def test_refit_on_same_gappy_or_complex_samples_equals_fit(samples, method):
     model = tt.fit(samples, method=method)
-    assert_same_estimate(model.refit(samples), model)
+    refitted = model.refit(samples)
+    if method == "regularized" and np.isnan(samples).any():
+        # A fit selects hyperparameters for each round of draws at the gaps, and a refit draws with the final ones.
+        assert compute_relative_error(refitted.to_dense(), model.to_dense()) < 0.25 * model.sampling_error(samples)
+    else:
+        assert_same_estimate(refitted, model)
 
 
 @pytest.mark.parametrize(

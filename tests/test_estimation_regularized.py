@@ -24,6 +24,12 @@ from threadpoolctl import threadpool_limits
 
 import ttcov_nb as tt
 from ttcov_nb.config import Config
+from ttcov_nb.data.samples import Samples
+from ttcov_nb.data.statistics import SampleMetadata
+from ttcov_nb.estimation.default.large_scales import compute_index_weights
+from ttcov_nb.estimation.default.regressors import NO_REGRESSORS
+from ttcov_nb.estimation.default.training import create_training_data
+from ttcov_nb.estimation.measurement import measure_samples
 from ttcov_nb.runtime import memory
 
 REFERENCE_SAMPLES = {
@@ -47,7 +53,10 @@ def test_estimate_matches_dense_reference(name):
     """The fit stops its iterations, and truncates its tapers, far below the sampling error."""
     X = REFERENCE_SAMPLES[name]
     model = tt.fit(X, robust=False)
-    expected = reference_default.estimate_covariance(X, model.diagnostics.choices, model.ranks)
+    measured = measure_samples(Samples.from_array(X), SampleMetadata.create_uniform(len(X), center=True))
+    weights = compute_index_weights(create_training_data(measured, NO_REGRESSORS, False, Config()), 8)
+    choices = model.diagnostics.choices
+    expected = reference_default.estimate_covariance(X, choices, model.ranks, weights.reshape(len(weights), -1))
     sampling_error = compute_relative_error(compute_sample_covariance(X), expected)
     assert compute_relative_error(model.to_dense(), expected) < 0.1 * sampling_error + 0.01
 
@@ -58,7 +67,9 @@ def test_each_term_matches_dense_reference(term_name):
     X = REFERENCE_SAMPLES["train"]
     if term_name != "train":
         X = make_local_fields(150, (3, 7, 8)) * np.exp(0.4 * np.random.default_rng(1).normal(size=(3, 7, 8)))
-    fit_config = Config(min_training_samples=len(X), default_weights=((term_name, 1.0),), variance_tail=1e-15)
+    fit_config = Config(
+        min_training_samples=len(X), default_weights=((term_name, 1.0),), variance_tail=1e-15, max_index_count=0
+    )
     model = fit_with_config(X, fit_config, (2, 3), robust=False)
     assert list(model.diagnostics.variance_shares) == [term_name]
     expected = reference_default.fit_terms(X, fit_config.cell_power, 0, (2, 3))[term_name]
@@ -124,18 +135,7 @@ def test_estimate_is_equivariant_to_label_units(sample_count, exponent, mode, ha
     assert_allclose(actual.mahalanobis(X * factors), expected.mahalanobis(X), rtol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "gap_fraction",
-    [
-        0,
-        pytest.param(
-            0.01,
-            marks=pytest.mark.xfail(
-                strict=True, reason="redraws use inexact solves, whose route depends on the memory"
-            ),
-        ),
-    ],
-)
+@pytest.mark.parametrize("gap_fraction", [0, 0.01])
 def test_estimate_is_independent_of_threads_and_available_memory(gap_fraction, monkeypatch):
     X = add_gaps(make_smooth_fields(60, (6, 20, 20)), gap_fraction)
     with threadpool_limits(2):
@@ -227,7 +227,6 @@ def test_score_of_low_rank_signal_increases_with_sample_count():
         assert scores[count] > EmpiricalCovariance().fit(rows[:count]).score(rows[3000:])
 
 
-@pytest.mark.xfail(strict=True, reason="the estimate is biased: its error falls only from 0.045 to 0.032")
 @pytest.mark.parametrize("seed", range(4))
 def test_error_decreases_at_large_sample_counts(seed):
     truth = tt.simulate.tensor_train(0, (5, 6, 7), (2, 3), seed=0).truth
@@ -248,7 +247,6 @@ def test_selection_on_subset_raises_error_by_under_5_percent():
     assert compute_fit_error(subset_model, truth) < 1.05 * compute_fit_error(tt.fit(X), truth)
 
 
-@pytest.mark.xfail(strict=True, reason="the mean distance per cell of the following year is 2.05")
 def test_distances_are_calibrated_on_long_mode_with_few_samples():
     sst = xr.load_dataset(Path(iris_sample_data.path, "ostia_monthly.nc")).surface_temperature
     model = sst[:42].ttcov.fit(("latitude", "longitude"), "time", progress=False)

@@ -15,9 +15,11 @@ def test_root_is_continuous_in_a_large_residual():
     residual = fit_residual_train(whitened, (1, 8), 2, 0.0, DEFAULT_CONFIG)
     train = residual.train
 
-    def compute_core(scale):
-        return compute_train_root(residual._replace(train=train.replace_core(scale * train.W)), DEFAULT_CONFIG).W
+    def compute_root(scale):
+        return compute_train_root(
+            residual._replace(train=train.replace_core(scale * train.W)), DEFAULT_CONFIG
+        ).to_dense()
 
-    cores = np.array([compute_core(scale) for scale in np.linspace(0.5, 2, 200)])
-    changes = np.linalg.norm(np.diff(cores, axis=0).reshape(199, -1), axis=1)
+    roots = np.array([compute_root(scale) for scale in np.linspace(0.5, 2, 200)])
+    changes = np.linalg.norm(np.diff(roots, axis=0).reshape(199, -1), axis=1)
     assert changes.max() < 5 * np.median(changes)

@@ -57,12 +57,12 @@ def test_every_method_round_trips(method, kind, path):
     for copy in create_copies(model, path):
         assert_same_model(copy, model)
     stored = xr.load_dataset(path)
-    assert stored.attrs["ttcov_format_version"] == 3
+    assert stored.attrs["ttcov_format_version"] == 4
     assert stored.train_W.shape[:2] == model.ranks
 
 
 def test_saving_and_pickling_fit_nothing(path):
-    fitting_functions = {"preprocess_samples", "fit_terms", "run_flip_flop", "run_hardtth"}
+    fitting_functions = {"screen_samples", "fit_terms", "run_flip_flop", "run_hardtth"}
     with record_calls() as fit_calls:
         model = tt.fit(add_gaps(make_local_fields(30), 0.02), (2, 2))
     with record_calls() as save_calls:

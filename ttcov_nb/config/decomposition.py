@@ -56,6 +56,8 @@ class DecompositionSettings:
     """Steps after the first are taken only while their passes cost less than this in total."""
     identity_start_steps: int = 2
     """Steps on the partial trace that initialize a basis whose first factor is pinned to the identity."""
+    sketch_sample_count: int = 64
+    """With two modes, a randomized SVD of this many samples initializes that basis instead."""
     early_subspace_change: float = 0.1
     """While a step changes the basis by more than this fraction, its first pass uses a subset of the samples."""
     min_oversampled_singular_value: float = 0.3

@@ -20,6 +20,8 @@ class ImputationSettings:
     max_factorized_cells: int = 6000
     """A mask of up to this many cells is factorized. A mode that it repeats along counts once."""
     uses_single_precision: bool = False
+    block_ratio: int = 1
+    """A round draws this many blocks of samples at a time."""
     neighbor_count: int | None = None
     """As for `run_flip_flop_sweep`."""
 
@@ -48,6 +50,8 @@ class FitSettings:
     """A mode is shrunk by a / (1 + a), where a is this times its length over its number of fibers."""
     mode_neighbor_count: int = 12
     """In a default fit of several modes, each label depends directly on at most this many others."""
+    min_dense_fibers_per_label: int = 20
+    """A mode with this many fibers stays dense, so that the bias vanishes as samples are added."""
     max_flip_flop_sweeps: int = 200
     preprocessing_rtol: float = 0.1
     """The flip-flop tolerance of the separable fit that measures Mahalanobis distances."""
@@ -70,6 +74,7 @@ class FitSettings:
             cold_start_solver=(20, 3e-3),
             max_factorized_cells=2500,
             uses_single_precision=True,
+            block_ratio=4,
         )
     )
     """Replaces `imputation` for the default estimator, from `min_single_precision_values`.
@@ -90,11 +95,13 @@ class FitSettings:
     singular_record_jitter: float = 1e-3
     """Replaces it where a mode lost rank. Its relations would add steps, and are imposed afterwards."""
     max_redraw_rounds: int = 8
-    min_fill_rounds: int = 2
+    redraw_tolerance: float = 0.75
+    """A fit of n samples has enough rounds to reduce the bias of its draws to this over the root of n."""
+    fill_rounds: int = 2
     record_mean_tolerance: float = 0.03
     """The error of the conditional means, as a fraction of the conditional standard deviations."""
     record_draw_tolerance: float = 0.1
-    """The same for a draw."""
+    """The same for a draw, and for the means that it is added to."""
     variance_draw_count: int = 16
     """The number of draws behind the standard deviations of a fill."""
     fill_block_values: int = 2**23

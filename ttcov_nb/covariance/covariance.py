@@ -19,7 +19,17 @@ from ..runtime.progress import refresh_progress
 from ..runtime.threads import map_row_blocks, run_parallel, split_range
 from .entries import CellSet
 from .tapered import TaperedSum
-from .terms import BoxIndices, LowRankTerm, PositiveTerm, ScaledTerm, SeparableTerm, TaperedTerm, Term, TrainTerm
+from .terms import (
+    BoxIndices,
+    LowRankTerm,
+    LowRankUpdate,
+    PositiveTerm,
+    ScaledTerm,
+    SeparableTerm,
+    TaperedTerm,
+    Term,
+    TrainTerm,
+)
 from .whitening import Whitening
 
 _CACHE_VALUE_COUNT = 2**17
@@ -163,6 +173,14 @@ class Covariance:
         """The marginal on the box of cells that these labels span."""
         terms = {name: WeightedTerm(weight, term.take(labels)) for name, (weight, term) in self.terms.items()}
         return replace(self, terms=terms, support=self.support[np.ix_(*labels)])
+
+    def add_term(self, name: str, term: Term) -> Self:
+        """The sum with one more term, of weight 1. That outdates the duals of a low-rank update."""
+        terms = {
+            key: WeightedTerm(weight, replace(old, duals=None) if isinstance(old, LowRankUpdate) else old)
+            for key, (weight, old) in self.terms.items()
+        }
+        return replace(self, terms={**terms, name: WeightedTerm(1.0, term)})
 
     def tabulate(self, pair_counts: Sequence[float]) -> Self:
         """The same covariance, prepared for calls of `compute_entries` that read ``pair_counts`` pairs of labels."""

@@ -90,7 +90,9 @@ class ImplicitMoments:
         """See `Contractible`."""
         if pin_identity and other is not None and self.shape[1] == 1:
             # The projected unfolding has one column per factor of `other`, so one pass computes all of it.
-            return self._select_basis(mode, self._working_moments._form_unfolding(mode, other), rank, pin_identity)
+            return self._select_basis(
+                mode, self._working_moments._form_unfolding(mode, other.vectors), rank, pin_identity
+            )
 
         if previous is not None:
             basis = previous
@@ -157,16 +159,25 @@ class ImplicitMoments:
         core = probes.transpose(0, 3, 1, 2).reshape(row_count, -1)
         return self._contract(contract_to_last_mode, core, other_factors)
 
-    def _form_unfolding(self, mode: int, other: Basis) -> list[Array]:
+    def _form_unfolding(self, mode: int, other_vectors: Sequence[Array]) -> list[Array]:
         """Form each parity's block of the projected unfolding, for a middle mode of length 1."""
-        merged = _merge_parities(self._spaces[2 - mode], other.vectors)
+        merged = _merge_parities(self._spaces[2 - mode], other_vectors)
         images = self._multiply_unfolding(mode, np.eye(len(merged))[:, :, None, None], merged)
-        return _split_parities(self._spaces[mode], images, [vectors.shape[1] for vectors in other.vectors])
+        return _split_parities(self._spaces[mode], images, [vectors.shape[1] for vectors in other_vectors])
 
     def _initialize_basis(self, mode: int, rank: int, is_approximate: bool) -> Basis:
         """Compute the truncated SVD of the unprojected unfolding from pairs of samples."""
         vectors = compute_unprojected_vectors(self.samples, mode, rank, is_approximate, self.config)
         return self._select_basis(mode, vectors, rank, pin_identity=False)._replace(is_unconverged=True)
+
+    def _sketch_basis(self, mode: int, rank: int) -> Basis:
+        """Start a matrix's pinned basis by a randomized SVD, on a few of the samples (Halko et al., 2011)."""
+        rng = np.random.default_rng(0)
+        rows = np.unique(np.linspace(0, len(self.samples) - 1, self.config.sketch_sample_count).astype(int))
+        few = ImplicitMoments(self.samples.take(rows), self.config)
+        probes = [orthonormalize(rng.normal(size=(size, min(rank, size)))) for size in self._spaces[mode].dimensions]
+        images = few._form_unfolding(2 - mode, probes)
+        return self._select_basis(mode, few._form_unfolding(mode, images), rank, pin_identity=True)
 
     def _initialize_pinned_basis(self, mode: int, rank: int) -> Basis:
         """Combine the singular vectors of a partial trace with the well-separated ones of the unprojected unfolding.
@@ -174,10 +185,10 @@ class ImplicitMoments:
         The partial trace, which projects the other outer mode on the identity, is cheap and has far less noise.
         It misses the components whose other factor has zero trace.
         """
+        if self.shape[1] == 1:  # The partial trace is a single column.
+            return self._sketch_basis(mode, rank)
         unprojected = compute_unprojected_vectors(self.samples, mode, rank, True, self.config)
         basis = self._select_basis(mode, unprojected, rank, pin_identity=True)._replace(is_unconverged=True)
-        if self.shape[1] == 1:  # The partial trace is a single column.
-            return basis
 
         other_space = self._spaces[2 - mode]
         identity = Basis(

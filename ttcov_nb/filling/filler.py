@@ -15,7 +15,7 @@ from ..config import Config
 from ..covariance.whitening import Whitening
 from ..data.samples import Samples, is_dask_array
 from ..data.statistics import SampleMetadata
-from ..estimation.default.completion import RecordFit, count_rounds, get_mean_regressors
+from ..estimation.default.completion import RecordFit, get_mean_regressors
 from ..estimation.default.estimator import complete_gaps
 from ..estimation.default.extreme_values import mask_block
 from ..estimation.default.outliers import Exclusions, screen_samples
@@ -117,7 +117,7 @@ class RecordFiller:
 
     def _compute_block_means(self, values: Array, times: slice) -> Array:
         conditional, standardized = self._condition(values, times)
-        deviations = self.model.to_fields(conditional.compute_mean(standardized))
+        deviations = self.model.to_fields(conditional.compute_mean(standardized, self.config.record_mean_tolerance))
         is_gap = self.model.to_fields(conditional.is_gap) != 0
         return self.model.means + impose_relations(deviations + 0 * self.model.means, is_gap, self.whitening)
 
@@ -187,8 +187,7 @@ def fit_record(values: Any, times: Array, seed: int, config: Config) -> tuple[Re
 
     rng = np.random.default_rng(seed)
     record_fit = RecordFit(screened, times)
-    round_count = max(config.min_fill_rounds, count_rounds(screened.statistics, config))
-    completion = record_fit.run_rounds(round_count, None, rng)
+    completion = record_fit.run_rounds(config.fill_rounds, None, rng)
     model = record_fit.model
 
     # A time that was not fitted takes the factor of the next one that was.
@@ -199,7 +198,7 @@ def fit_record(values: Any, times: Array, seed: int, config: Config) -> tuple[Re
     filler = RecordFiller(values, model, timeline, exclusions, completion.training.separable, *rare_mixture, config)
 
     def finish_fit() -> Estimate:
-        completed = (*record_fit.finish(completion, np.random.default_rng((seed, 1))), round_count)
+        completed = (*record_fit.finish(completion, np.random.default_rng((seed, 1))), config.fill_rounds)
         cache = {measure_samples: measured, screen_samples: (screened, exclusions), complete_gaps: completed}
         request = FitRequest(samples, metadata, Options("regularized", "auto", 10, None), robust=True)
         return estimate_covariance(request, config, cache)

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types, uint64
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
 from ..runtime import Array
 from .compilation import compile_kernel, inline_kernel
@@ -20,12 +20,22 @@ LANE_COUNT = 16
 type SparseRows = tuple[Array, Array, Array]
 
 
-@intrinsic
-def _sum_scaled_rows(typing_context: Any, data: Any, indices: Any, start: Any, stop: Any, rows: Any, total: Any) -> Any:
-    """``total[:] = sum(data[k] * rows[indices[k]] for k in range(start, stop))``, for C-contiguous arrays.
+def _sum_scaled_rows(data: Array, indices: Array, start: int, stop: int, rows: Array, total: Array) -> None:
+    """For C-contiguous arrays. Compiled code calls `_sum_in_registers` instead."""
+    total[:] = data[start:stop] @ rows[indices[start:stop]]
 
-    Numba would keep the sum of such short rows in memory, as scalars. This keeps it in vector registers.
-    """
+
+@overload(_sum_scaled_rows, inline="always")
+def _select_compiled_sum(data: Any, indices: Any, start: Any, stop: Any, rows: Any, total: Any) -> Any:
+    def call_intrinsic(data: Any, indices: Any, start: Any, stop: Any, rows: Any, total: Any) -> Any:
+        _sum_in_registers(data, indices, start, stop, rows, total)
+
+    return call_intrinsic
+
+
+@intrinsic
+def _sum_in_registers(context: Any, data: Any, indices: Any, start: Any, stop: Any, rows: Any, total: Any) -> Any:
+    """Numba would keep the sum of such short rows in memory, as scalars. This keeps it in vector registers."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         data, indices, rows, total = (

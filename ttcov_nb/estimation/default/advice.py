@@ -38,7 +38,8 @@ def describe_exclusions(exclusions: Exclusions, format_cell: Callable[[int], str
 def _compute_rank_sum_p_value(values: Array, is_test: Array) -> float:
     """The p-value of Wilcoxon's test that the held-out ``values`` are larger, allowing for AR(1) persistence."""
     ranks = rankdata(values)
-    residuals = ranks - np.where(is_test, ranks[is_test].mean(), ranks[~is_test].mean())
+    blocks = np.array_split(ranks, max(1, len(ranks) // is_test.sum()))  # Their means hold the drift itself.
+    residuals = np.concatenate([block - block.mean() for block in blocks])
     autocorrelation = np.clip(residuals[1:] @ residuals[:-1] / (residuals @ residuals + 1e-300), 0, 0.99)
     variance = ranks.var(ddof=1) * (1 / is_test.sum() - 1 / len(ranks)) * (1 + autocorrelation) / (1 - autocorrelation)
     return float(ndtr((ranks.mean() - ranks[is_test].mean()) / np.sqrt(variance + 1e-300)))

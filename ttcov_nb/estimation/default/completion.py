@@ -46,8 +46,8 @@ class Completion(NamedTuple):
 def count_rounds(statistics: CellStatistics, config: Config) -> int:
     """Enough rounds to reduce the bias to the sampling error, if each fit multiplies it by the gaps' fraction."""
     gap_fraction = max(1 - statistics.observed_fraction, 1e-9)
-    fit_count = log(statistics.divisor**-0.5) / log(gap_fraction)
-    return int(np.clip(fit_count - 1, 1, config.max_redraw_rounds))
+    round_count = log(config.redraw_tolerance / statistics.divisor**0.5) / log(gap_fraction)
+    return int(np.clip(round_count, 1, config.max_redraw_rounds))
 
 
 def get_mean_regressors(training: TrainingData, sample_indices: Array) -> Array:
@@ -70,7 +70,7 @@ class RecordFit:
         self._config = config = screened.config
         if times is None:
             self._samples, metadata = take_selection_samples(screened)
-            times = np.arange(len(metadata.weights))
+            times = screened.samples.scatter_by_sample(np.arange(len(screened.samples)))
         else:
             self._samples = take_covering_subset(screened.samples, screened.statistics)
             metadata = screened.statistics.metadata
@@ -113,7 +113,9 @@ class RecordFit:
         observed = model.standardize(self._samples.source[self._order], classes)
         conditional = RecordConditional(model, self.timeline, np.isnan(observed), self._config)
         start = np.nan_to_num(observed) if previous is None else model.standardize(previous.means, classes)
-        means = model.to_fields(conditional.compute_mean(start)) + model.means[classes]
+        means = (
+            model.to_fields(conditional.compute_mean(start, self._config.record_draw_tolerance)) + model.means[classes]
+        )
         errors = conditional.draw_error(rng.standard_normal(observed.shape, observed.dtype))
 
         # The errors lose their regression, so that the record's mean is that of the conditional means.

@@ -5,13 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from ...config import Config
-from ...covariance.covariance import DefiniteCovariance, WeightedTerm
 from ...covariance.preconditioner import EXTREME_VALUE_TERM
 from ...covariance.terms import DiagonalTerm
 from ...data.samples import Samples
 from ...decomposition.noise import compute_noise_levels
 from ...decomposition.train import TensorTrain
-from ...runtime import Array, Ranks
+from ...runtime import Ranks
 from ...runtime.deferred import Deferred
 from ...runtime.progress import report_progress
 from ..estimate import Cache, Estimate, FitReport, Hyperparameters, Spectra, call_cached
@@ -27,6 +26,7 @@ from .outliers import screen_samples
 from .residual_train import ResidualTrain, add_identity
 from .terms import FittedTerms, anonymize_rows, fit_weighted_terms
 from .training import TrainingData
+from .variances import clip_variances
 
 
 def fit_regularized(
@@ -50,8 +50,14 @@ def fit_regularized(
 
     report_progress("Fitting all the samples", 0.8)
     covariance, fitted, residual = fit_weighted_terms(training, rows, hyperparameters)
-    covariance = _add_extreme_variance(anonymize_rows(covariance), exclusions.extreme_variance)
-    covariance = match_large_scales(covariance, training)
+    covariance = anonymize_rows(covariance)
+    extreme_variance = exclusions.extreme_variance * (not covariance.whitening.is_singular)
+    if extreme_variance.any():  # An extreme value adds to its own cell's variance, unless that would break a relation.
+        covariance = covariance.add_term(
+            EXTREME_VALUE_TERM, DiagonalTerm(extreme_variance * covariance.whitening.inverse_scales**2)
+        )
+    covariance = match_large_scales(covariance, training, rows, extreme_variance == 0)
+    covariance = clip_variances(covariance, training.variance_bounds + extreme_variance)
 
     exclusion_warnings = describe_exclusions(exclusions, request.format_cell)
     report = replace(
@@ -111,14 +117,6 @@ def _record_selection(
         held_out_coverage=candidate.score.coverage,
         warnings=describe_drift(validation, candidate),
     )
-
-
-def _add_extreme_variance(covariance: DefiniteCovariance, extreme_variance: Array) -> DefiniteCovariance:
-    """Add what the extreme values contribute to their own cells' variances."""
-    if not extreme_variance.any() or covariance.whitening.is_singular:
-        return covariance
-    term = DiagonalTerm(extreme_variance * covariance.whitening.inverse_scales**2)
-    return replace(covariance, terms={**covariance.terms, EXTREME_VALUE_TERM: WeightedTerm(1.0, term)})
 
 
 def _compute_factors(fitted: FittedTerms, residual: ResidualTrain | None, ranks: Ranks) -> TensorTrain:

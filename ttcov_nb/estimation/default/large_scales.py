@@ -5,13 +5,13 @@ the indices' weights, ``B = Q^H C Q`` their covariance under the estimate C, and
 ``C + C Q B^-1 (A - B) B^-1 Q^H C`` gives them the covariance A, and keeps the cells' distribution given the indices.
 """
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from ...covariance.covariance import LARGE_SCALE_TERM, DefiniteCovariance, WeightedTerm
+from ...covariance.covariance import LARGE_SCALE_TERM, DefiniteCovariance
 from ...covariance.terms import LowRankUpdate
+from ...data.samples import Samples
 from ...linalg.elementwise import conjugate_transpose, invert_nonzero
 from ...linalg.kronecker import compute_inner_products, form_outer_product
 from ...runtime import Array
@@ -50,14 +50,20 @@ def compute_index_weights(training: TrainingData, count: int) -> Array:
     return products * invert_nonzero(label_scales) * training.statistics.support
 
 
-def match_large_scales(covariance: DefiniteCovariance, training: TrainingData) -> DefiniteCovariance:
-    """The covariance with the term "large_scales". A is shrunk towards B with the weight of one sample."""
+def match_large_scales(
+    covariance: DefiniteCovariance, training: TrainingData, rows: Samples, is_used: Array
+) -> DefiniteCovariance:
+    """The covariance with the term "large_scales", for indices of the cells ``is_used``.
+
+    A is that of the ``rows``, shrunk towards B with the weight of one sample.
+    """
     config = training.config
     divisor = training.rows.divisor
     weights = compute_index_weights(
         training, min(config.max_index_count, int(divisor + 1) // config.min_samples_per_index)
     )
-    if not len(weights):
+    weights = weights * is_used
+    if not weights.any():
         return covariance
     products = covariance.matvec(weights)
     variances, rotation = np.linalg.eigh(compute_inner_products(products, weights))
@@ -65,8 +71,10 @@ def match_large_scales(covariance: DefiniteCovariance, training: TrainingData) -
     whitening = conjugate_transpose(rotation[:, is_kept] / np.sqrt(variances[is_kept]))
 
     # In whitened indices B is the identity. Like the cells' variances, A is that before downweighting.
-    indices = training.rows.measure_rows(partial(compute_inner_products, fields=weights))
-    indices *= training.sample_scales[:, None] / training.variance_correction**0.5
+    row_scales = (
+        np.resize(training.sample_scales, len(rows)) * (divisor / rows.divisor / training.variance_correction) ** 0.5
+    )
+    indices = rows.measure_rows(partial(compute_inner_products, fields=weights)) * row_scales[:, None]
     whitened_indices = indices @ conjugate_transpose(whitening)
     sample_variances, axes = np.linalg.eigh(conjugate_transpose(whitened_indices) @ whitened_indices)
     gains = (sample_variances + 1) / (divisor + 1) - 1
@@ -76,4 +84,4 @@ def match_large_scales(covariance: DefiniteCovariance, training: TrainingData) -
         gains=gains,
         duals=np.tensordot(combinations, weights, 1) * covariance.whitening.scales,
     )
-    return replace(covariance, terms={**covariance.terms, LARGE_SCALE_TERM: WeightedTerm(1.0, update)})
+    return covariance.add_term(LARGE_SCALE_TERM, update)

@@ -163,9 +163,9 @@ class RecordConditional:
             max_iterations=self._config.max_iterations,
         )[0]
 
-    def compute_mean(self, start: Array) -> Array:
+    def compute_mean(self, start: Array, tolerance: float) -> Array:
         """The record ``start``, with the conditional mean in place of its guesses at the gaps."""
-        return start - self._solve(self._multiply_precision(start), self._config.record_mean_tolerance)
+        return start - self._solve(self._multiply_precision(start), tolerance)
 
     def draw_error(self, noise: Array) -> Array:
         """A draw of the record less its conditional mean, from white ``noise``.

@@ -57,9 +57,12 @@ def _update_mode(
 
     # A block must have enough samples that its products cost more than adding up its result.
     gram = standardized.sum_blocks(compute_block_gram, max(_BLOCK_VALUES, 3 * max(standardized.shape) ** 2))
-    covariance = gram * whitening.shape[mode] / (standardized.divisor * prod(whitening.shape))
-    covariance = shrink_to_diagonal(covariance, shrinkage)
-    if neighbor_count is not None and has_several_modes(whitening):
+    fiber_count = standardized.divisor * prod(whitening.shape) / whitening.shape[mode]
+    covariance = shrink_to_diagonal(
+        gram * whitening.shape[mode] / (standardized.divisor * prod(whitening.shape)), shrinkage
+    )
+    has_few_fibers = fiber_count < standardized.config.min_dense_fibers_per_label * whitening.shape[mode]
+    if neighbor_count is not None and has_few_fibers and has_several_modes(whitening):
         covariance = sparsify_precision(covariance, neighbor_count, _JITTER)
     return replace_modes(whitening, {mode: covariance})
 
@@ -99,8 +102,8 @@ def run_flip_flop_sweep(
 ) -> Whitening:
     """Refit each mode once, the shortest first.
 
-    With ``neighbor_count``, each label of a fit of several modes depends directly on that many others at most. A long
-    mode's dense covariance has more parameters than its fibers determine.
+    With ``neighbor_count`` and several modes, each label of a mode with few fibers depends directly on at most that
+    many others. Its dense covariance would have more parameters than those fibers determine.
     """
     p, _, r = standardized.shape
     if p == r == 1 and len(standardized) < whitening.shape[1] and not whitening.is_singular:

@@ -51,14 +51,20 @@ def draw_missing_values(
 
 
 def _redraw_rows(
-    standardized: Samples, missing: Array, sampler: MissingValueSampler, seed: int, solver: tuple[int, float]
+    standardized: Samples,
+    missing: Array,
+    sampler: MissingValueSampler,
+    seed: int,
+    solver: tuple[int, float],
+    settings: ImputationSettings,
 ) -> Array:
     def redraw_block(block: Array, sample_indices: Array) -> Array:
         row_indices = np.searchsorted(standardized.sample_indices, sample_indices)
         noise = draw_gaussian(np.random.default_rng((seed, row_indices[0])), block.shape, block.dtype)
         return sampler.redraw(block, missing[row_indices], noise, solver)
 
-    return standardized.map(redraw_block).to_array()
+    config = replace(standardized.config, block_values=standardized.config.block_values * settings.block_ratio)
+    return replace(standardized, config=config).map(redraw_block).to_array()
 
 
 def _run_stochastic_em(
@@ -94,7 +100,7 @@ def _run_stochastic_em(
     for round_number in range(1, round_count + 1):
         sampler = MissingValueSampler(whitening, ~statistics.support, settings)
         solver = settings.solver if round_number < round_count else settings.final_solver
-        rows = _redraw_rows(subset.replace_rows(rows), missing, sampler, round_number, solver)
+        rows = _redraw_rows(subset.replace_rows(rows), missing, sampler, round_number, solver, settings)
         if metadata.center:
             class_means = np.tensordot(class_averaging * scales.ravel(), rows, 1)
             rows -= (class_means if len(class_means) == 1 else class_means[classes]) / scales

@@ -4,6 +4,7 @@ Given the other cells, the missing cells m have the precision ``P[m, m]``, where
 modes' precisions. Adding ``solve(P[m, m], (sqrt(P) @ noise - P @ x)[m])`` to any ``x[m]`` gives an exact draw.
 """
 
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from ...config.fit import ImputationSettings
 from ...covariance.whitening import Whitening
 from ...linalg.cholesky import Cholesky
-from ...linalg.elementwise import cast_to_precision, invert_nonzero
+from ...linalg.elementwise import cast_to_precision, invert_nonzero, to_single
 from ...linalg.kronecker import apply_kronecker
 from ...linalg.krylov import solve_conjugate_gradients
 from ...runtime import Array
@@ -27,6 +28,7 @@ class MissingValueSampler:
     def __init__(self, whitening: Whitening, mask: Array, settings: ImputationSettings) -> None:
         varies = whitening.nonzero_variance_mask
         self._whitening = whitening
+        self._uses_single_precision = settings.uses_single_precision
         self._mask = mask & varies
         self._repeated_modes = tuple(
             mode for mode in range(3) if np.array_equal(self._mask, self._mask.any(mode, keepdims=True) & varies)
@@ -35,14 +37,19 @@ class MissingValueSampler:
         self._is_factorized = 0 < len(self._indices[0]) <= settings.max_factorized_cells
 
     @cached_property
-    def _factor(self) -> Cholesky:
+    def _solve_rows(self) -> Callable[[Array], Array]:
+        """For a few rows at a time, a product with the inverse is several times faster than substitution."""
         precisions = self._whitening.get_mode_powers(-1)
         size = len(self._indices[0])
         matrix = np.ones((size, size), np.result_type(*precisions))
         for mode, labels in enumerate(self._indices):
             if mode not in self._repeated_modes:
                 matrix *= precisions[mode][labels].take(labels, axis=1)
-        return Cholesky(matrix)
+        factor = Cholesky(matrix)
+        if not self._uses_single_precision:
+            return factor.solve
+        transposed_inverse = to_single(factor.inverse.T.copy())
+        return lambda rows: rows @ transposed_inverse
 
     def _solve_on_mask(self, x: Array) -> Array:
         """``solve(P[mask, mask], x[mask])``, with zeros outside the mask."""
@@ -50,7 +57,7 @@ class MissingValueSampler:
         leading_axes = tuple(range(len(batch_axes)))
         cells: Any = (..., *(labels for mode, labels in enumerate(self._indices) if mode not in self._repeated_modes))
         rows = np.moveaxis(x, batch_axes, leading_axes)[cells]
-        solved = self._factor.solve(rows.reshape(-1, len(self._indices[0])))
+        solved = self._solve_rows(rows.reshape(-1, len(self._indices[0])))
         solution = np.zeros_like(x)
         np.moveaxis(solution, batch_axes, leading_axes)[cells] = solved.reshape(rows.shape)
         covariances = [
