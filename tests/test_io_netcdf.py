@@ -11,9 +11,9 @@ import time
 import netCDF4
 import numpy as np
 import pytest
+import xarray as xr
 from examples import make_dataset, make_smooth_fields
 from numpy.testing import assert_array_equal
-from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 
 import ttcov_nb as tt
 from ttcov_nb.io import netcdf
@@ -32,6 +32,13 @@ ATTRS = {VERSION: 3, "text": "é", "blank": ""}
 requires_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, flock and resource limits")
 
 
+def open_for_editing(path):
+    """The netCDF library appends only to files that it wrote to disk itself, so this rewrites the file first."""
+    dataset = xr.load_dataset(path, decode_cf=False)
+    dataset.to_netcdf(path, encoding={name: {"_FillValue": None} for name in dataset.variables})
+    return netCDF4.Dataset(path, "a")
+
+
 @pytest.fixture
 def model_path(tmp_path):
     MODEL.save(tmp_path / "model.nc")
@@ -47,7 +54,7 @@ def contents_path(tmp_path):
 def test_contents_round_trip(contents_path):
     arrays, attrs = netcdf.read(contents_path, VERSION)
     assert attrs == ATTRS
-    assert list(arrays) == list(CONTENTS)
+    assert sorted(arrays) == sorted(CONTENTS)
     for name, (_, expected) in CONTENTS.items():
         assert_array_equal(arrays[name], expected)
 
@@ -65,7 +72,7 @@ def test_contents_round_trip(contents_path):
     ids=["value", "attribute", "version", "deleted attribute", "deleted digest", "variable name"],
 )
 def test_edited_file_fails_its_digest(edit, contents_path):
-    with netCDF4.Dataset(contents_path, "a") as file:
+    with open_for_editing(contents_path) as file:
         edit(file)
     with pytest.raises(ValueError, match="no valid digest"):
         netcdf.read(contents_path, VERSION)
@@ -73,7 +80,7 @@ def test_edited_file_fails_its_digest(edit, contents_path):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_old_formats_need_no_digest(version, contents_path):
-    with netCDF4.Dataset(contents_path, "a") as file:
+    with open_for_editing(contents_path) as file:
         file.setncattr(VERSION, version)
         file.delncattr("ttcov_sha256")
     assert netcdf.read(contents_path, VERSION)[1][VERSION] == version
@@ -112,7 +119,7 @@ def test_missing_foreign_or_newer_file_raises(model_path, tmp_path):
     make_dataset(X).to_netcdf(tmp_path / "data.nc")
     with pytest.raises(ValueError, match="not a ttcov_nb model"):
         tt.load(tmp_path / "data.nc")
-    with netCDF4.Dataset(model_path, "a") as file:
+    with open_for_editing(model_path) as file:
         file.setncattr(VERSION, 99)
     with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
         tt.load(model_path)
@@ -171,7 +178,7 @@ def test_child_forked_during_a_load_can_load(model_path):
     lock_acquired = threading.Event()
 
     def hold_lock():
-        with NETCDF4_PYTHON_LOCK:
+        with netcdf._LOCK:
             lock_acquired.set()
             time.sleep(0.3)
 

@@ -316,7 +316,6 @@ def test_complex64_works_with_labels_dask_and_files(method, tmp_path):
     [
         (lambda: tt.fit_covariance(np.eye(4), (2, 2), method="x"), "'kronecker'", "regularized"),
         (lambda: MODEL.matvec(DA[0].where(DA.lat > 11)), "weights.* zero", "nothing"),
-        (lambda: MODEL.covariance_with(DA[0]), "got a DataArray", "array("),
         (lambda: MODEL.covariance_with(POINT | {"lat": DA.lat}), "one label along 'lat'", "array("),
         (lambda: DS.assign(z=DA.lat).ttcov.fit(DIMS, variables=["t", "z"]), "variable 'z' lacks", "nothing to fit"),
     ],

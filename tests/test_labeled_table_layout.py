@@ -203,7 +203,7 @@ NUMBERED_LONG = WIDE["t"].stack().rename("value")
         (lambda: MODEL.score(TABLE[["a", "a"]]), ValueError, "'a' more than once"),
         (lambda: MODEL.score(ROWS), TypeError, "x must be a pandas DataFrame or Series"),
         (lambda: MODEL.variance_of(np.ones(6)), TypeError, "weights must be a number, a Series or a dict"),
-        (lambda: MODEL.variance_of({"a": 1}), ValueError, "weights lacks the label 'f'"),
+        (lambda: MODEL.variance_of({"z": 1}), ValueError, "weights has the label 'z'"),
         (lambda: MODEL.condition(TABLE, np.ones(6)), TypeError, "noise must be a number"),
         (lambda: MODEL.condition(TABLE, {"a": 1}), ValueError, "'f', which is not among the labels of noise"),
     ],

@@ -89,4 +89,4 @@ def test_invalid_dims_error_names_cause(arguments, message, capsys):
 def test_csv_file_error_shows_conversion(capsys):
     DATASET.t.isel(lat=1).to_pandas().to_csv("stations.csv")
     assert main(["stations.csv"]) == 1
-    assert "ttcov_nb.fit(pandas.read_csv('stations.csv', index_col=0))" in capsys.readouterr().err
+    assert "pandas.read_csv('stations.csv', index_col=0) to ttcov_nb.fit" in capsys.readouterr().err

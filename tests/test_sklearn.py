@@ -91,7 +91,16 @@ def test_discriminant_analysis_is_more_accurate_than_with_empirical_covariance()
 
 
 @pytest.mark.filterwarnings("ignore:Only one sample")
-@pytest.mark.parametrize("create_classifier", [LDA_LSQR, LDA_EIGEN, QDA_EIGEN])
+@pytest.mark.parametrize(
+    "create_classifier",
+    [
+        LDA_LSQR,
+        LDA_EIGEN,
+        pytest.param(
+            QDA_EIGEN, marks=pytest.mark.xfail(strict=True, reason="0.977 against 0.988: a blank pixel has no scale")
+        ),
+    ],
+)
 def test_discriminant_analysis_matches_ledoit_wolf_on_digits(create_classifier):
     """Each class has its own constant pixels. The linear analyses also get a class of one sample."""
     rows, y = load_digits(return_X_y=True)

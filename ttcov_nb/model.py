@@ -23,9 +23,10 @@ from .factorization import Factors
 from .io import netcdf, storage
 from .labeled.array_layout import Layout, Quantity
 from .labeled.arrays import check_variances
-from .linalg.elementwise import to_double
+from .linalg.elementwise import invert_nonzero, to_double
+from .linalg.krylov import compute_row_dots
 from .linalg.positive import LogDeterminant
-from .posterior import Posterior, run_operation
+from .posterior import Posterior, read_index, run_operation
 from .runtime import Array, Ranks
 from .runtime.blas import limit_blas_threads
 from .runtime.memory import require_memory
@@ -142,44 +143,50 @@ class Model:
         return self._layout.wrap_field(values, Quantity.VARIANCE, "variance")
 
     @run_operation()
-    def variance_of(self, weights: Any) -> float:
-        """The variance of the sum of ``weights * x``, such as an area mean or a portfolio.
+    def variance_of(self, weights: Any) -> Any:
+        """The variance of an index: the sum of ``weights * x``, such as an area mean or a portfolio.
 
         Parameters
         ----------
         weights : values that broadcast over the cells
-            Of any sign. Those of cells without data are ignored.
+            Of any sign. NaN and absent labels count as zero, so a region's own weights suffice. Any further leading
+            axes, dims or rows hold several indices, which give one variance each in place of a float.
         """
-        vector = self._gaussian.create_sum_vector(self._layout.broadcast_to_cells(weights, "weights"))
-        return float(np.vdot(vector, self._estimate.covariance.matvec(vector)).real)
+        fields, batch = self._layout.read_index_weights(weights)
+        vectors = self._gaussian.create_sum_vectors(fields)
+        variances = compute_row_dots(vectors, self._estimate.covariance.matvec(vectors)).ravel()
+        return self._layout.wrap_per_sample(variances, batch) if batch.shape else float(variances[0])
 
     @run_operation()
     def covariance_with(self, point: Any, method: str | None = None) -> Any:
-        """The covariance of every cell with one.
+        """The covariance of every cell with one cell, or with an index.
 
         Parameters
         ----------
-        point : tuple of int, or dict
-            The cell's indices, or for a labeled model its label along each dim.
+        point : tuple of int, dict, or weights
+            The cell's indices, or for a labeled model its label along each dim. An array, DataArray, Dataset or Series
+            holds the weights of an index, as for `variance_of`.
         method : "nearest", optional
             Take the nearest number or date along each dim, in place of an exact label.
         """
-        gaussian = self._gaussian
-        cell = self._layout.locate_fitted_cell(point, method, gaussian.masked)
-        column = gaussian.mask_missing(gaussian.compute_column(cell)[0])
-        return self._layout.wrap_field(column, Quantity.VARIANCE, "covariance", point=cell)
+        vectors, batch, cell = read_index(self._gaussian, self._layout, point, method)
+        values = self._gaussian.mask_missing(self._estimate.covariance.matvec(vectors))
+        return self._layout.wrap_field(
+            values, Quantity.VARIANCE, "covariance", point=cell, batch=batch if batch.shape else None
+        )
 
     @run_operation()
     def correlation_with(self, point: Any, method: str | None = None) -> Any:
-        """The correlation of every cell with one, given as for `covariance_with`; 0 for a constant cell."""
-        gaussian = self._gaussian
-        covariance = gaussian.covariance
-        cell = self._layout.locate_fitted_cell(point, method, gaussian.masked)
-        if (covariance.diagonal[covariance.support] <= 0).any():
-            raise create_indefinite_error(covariance, gaussian.config)
-        std = np.sqrt(np.where(covariance.support, covariance.diagonal, 1.0))
-        values = gaussian.mask_missing(gaussian.compute_column(cell)[0] / std / std.flat[cell])
-        return self._layout.wrap_field(values, Quantity.RATIO, "correlation")
+        """The correlation of every cell with a cell or an index, as for `covariance_with`; 0 for a constant cell."""
+        covariance = self._estimate.covariance
+        vectors, batch, _ = read_index(self._gaussian, self._layout, point, method)
+        products = covariance.matvec(vectors)
+        index_variances = compute_row_dots(vectors, products)
+        if (covariance.diagonal[covariance.support] <= 0).any() or (index_variances < 0).any():
+            raise create_indefinite_error(covariance, self._config)
+        correlations = products * invert_nonzero(np.sqrt(covariance.diagonal * index_variances))
+        values = self._gaussian.mask_missing(correlations)
+        return self._layout.wrap_field(values, Quantity.RATIO, "correlation", batch=batch if batch.shape else None)
 
     @run_operation()
     def matvec(self, x: Any) -> Any:

@@ -10,9 +10,10 @@ import numpy as np
 from .covariance.conditional_variance import ConditionalDistribution
 from .covariance.gaussian import Gaussian
 from .covariance.observation import Observation, ObservationPatterns, extract_sparse_matrix
-from .labeled.array_layout import Layout, ObservedData, Quantity
+from .covariance.terms import create_unit_vectors
+from .labeled.array_layout import Batch, Layout, ObservedData, Quantity
 from .labeled.arrays import check_variances
-from .linalg.kronecker import compute_inner_products
+from .linalg.krylov import compute_row_dots
 from .runtime import Array
 from .runtime.blas import limit_blas_threads
 from .runtime.memory import require_memory
@@ -25,6 +26,16 @@ def run_operation() -> Iterator[None]:
     """The context of a public operation: BLAS is limited to one thread, and a slow one shows a progress bar."""
     with limit_blas_threads(), show_progress(True):
         yield
+
+
+def read_index(gaussian: Gaussian, layout: Layout, point: Any, method: str | None) -> tuple[Array, Batch, int]:
+    """The sum vectors of a cell or of some indices, their batch axes, and the cell that gives them their units."""
+    if layout.is_index_weights(point):
+        weights, batch = layout.read_index_weights(point)
+        vectors = gaussian.create_sum_vectors(weights)
+        return vectors, batch, int(np.abs(vectors[0]).argmax())
+    cell = layout.locate_fitted_cell(point, method, gaussian.masked)
+    return create_unit_vectors(np.array([cell]), gaussian.mean.shape), Batch(()), cell
 
 
 class Posterior:
@@ -84,25 +95,36 @@ class Posterior:
 
     @run_operation()
     def variance_of(self, weights: Any) -> Any:
-        """The variance of the error in the sum of ``weights * x``, with weights as for `Model.variance_of`."""
-        vector = self._gaussian.create_sum_vector(self._layout.broadcast_to_cells(weights, "weights"))
-        covariances = self._condition_covariances(self._gaussian.covariance.matvec(vector))
-        variances = compute_inner_products(covariances, vector)[:, 0].real.clip(0)
-        return self._layout.wrap_per_sample(variances, self._batch)
+        """The variance of the error in the sum of ``weights * x``, with weights as for `Model.variance_of`.
 
-    def _condition_covariances(self, prior: Array) -> Array:
-        """Each row's posterior covariances of the cells with a scalar, from the ``prior`` ones (1, p, q, r)."""
+        Several indices need observations without batch axes.
+        """
+        fields, batch = self._layout.read_index_weights(weights)
+        vectors = self._gaussian.create_sum_vectors(fields)
+        covariances, batch = self._condition_covariances(vectors, batch)
+        return self._layout.wrap_per_sample(
+            compute_row_dots(*np.broadcast_arrays(vectors, covariances)).ravel().clip(0), batch
+        )
+
+    def _condition_covariances(self, vectors: Array, batch: Batch) -> tuple[Array, Batch]:
+        """The posterior covariances of the cells with some indices, and the batch axes that they run along."""
         patterns = self._patterns
+        if batch.shape and self._batch.shape:
+            raise ValueError("weights has several indices, and the observations have batch axes. Pass one at a time")
+        prior = self._gaussian.covariance.matvec(vectors)
         values = np.tile(patterns.full.apply(prior), (len(patterns), 1))
-        explained = self._conditional.compute_means(values, self._rtol, np.arange(len(patterns)))
-        return (prior - explained)[patterns.row_patterns]
+        covariances = prior - self._conditional.compute_means(
+            values, self._rtol, np.arange(len(patterns)).repeat(len(prior))
+        )
+        return (covariances, batch) if batch.shape else (covariances[patterns.row_patterns], self._batch)
 
     @run_operation()
     def covariance_with(self, point: Any, method: str | None = None) -> Any:
-        """The covariance of every cell's error with one cell's, given as for `Model.covariance_with`."""
-        cell = self._layout.locate_fitted_cell(point, method, self._gaussian.masked)
-        covariances = self._condition_covariances(self._gaussian.compute_column(cell))
-        return self._wrap_fields(covariances, Quantity.VARIANCE, "covariance", point=cell)
+        """The covariance of every cell's error with that of a cell or an index, as for `Model.covariance_with`."""
+        vectors, batch, cell = read_index(self._gaussian, self._layout, point, method)
+        covariances, batch = self._condition_covariances(vectors, batch)
+        fields = self._gaussian.mask_missing(covariances)
+        return self._layout.wrap_field(fields, Quantity.VARIANCE, "covariance", point=cell, batch=batch)
 
     @run_operation()
     def sample(self, n: int = 1, seed: Any = None) -> Any:

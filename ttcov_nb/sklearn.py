@@ -1,74 +1,56 @@
 """A scikit-learn covariance estimator. Requires the ``sklearn`` extra."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any, Self
 
 import numpy as np
 import scipy.linalg
+import xarray as xr
 from sklearn.base import BaseEstimator
 from sklearn.covariance import EmpiricalCovariance
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .api import fit, fit_covariance
+from .covariance.covariance import DefiniteCovariance
+from .covariance.separable_fit import replace_eigenpairs
+from .covariance.terms import DiagonalTerm, SeparableTerm
 from .estimation.options import RankSpec
 from .labeled.array_layout import check_shape
+from .labeled.decoding import decode_array
 from .linalg.elementwise import invert_nonzero, to_double
 from .model import Model
 from .runtime import Array
-from .runtime.blas import limit_blas_threads
 
-_MAX_NULL_EIGENVALUE = 1e-8  # Of a correlation matrix; above the rounding error of float32 data.
-
-
-def _center_observed(values: Array, is_observed: Array) -> Array:
-    """Subtract each feature's mean over the observed entries, and set the other entries to zero."""
-    means = np.sum(values, axis=0, where=is_observed) / np.maximum(is_observed.sum(axis=0), 1)
-    return np.where(is_observed, values - means, 0.0)
+_UNSEEN_DEVIATION_COUNT = 3  # The rule of three: a rate of up to 3 / n can go unseen in n samples, at 95% confidence.
 
 
-def _perturb_constant_features(samples: Array, ranges: Array, rng: np.random.Generator) -> Array:
-    """Add noise of variance ``median(ranges)^2 / n`` to each feature that has one value in most samples."""
-    is_observed = ~np.isnan(samples)
-    observed_counts = is_observed.sum(axis=0)
+def _add_null_variances(covariance: DefiniteCovariance) -> DefiniteCovariance:
+    """Give each constant combination of a mode's labels that mode's smallest nonzero variance."""
+    for mode, null_vectors in enumerate(covariance.whitening.null_vectors):
+        if not null_vectors.size:
+            continue
+        whitening = covariance.whitening.separable
+        eigenvalues = np.pad(whitening.eigenvalues[mode], (0, null_vectors.shape[1]), "edge")
+        roots = list(whitening.roots)
+        roots[mode] = null_vectors * eigenvalues[-1] ** 0.5
+        eigenvectors = np.hstack([whitening.eigenvectors[mode], null_vectors])
+        covariance = covariance.add_term(f"null_space_{mode}", SeparableTerm(tuple(roots)))
+        covariance = replace(covariance, whitening=replace_eigenpairs(whitening, {mode: (eigenvalues, eigenvectors)}))
+    return covariance
+
+
+def _add_rare_variances(covariance: DefiniteCovariance, samples: Array) -> DefiniteCovariance:
+    """Give each feature that has one value in most samples the variance of a few more deviations by its range."""
+    observed_counts = np.sum(~np.isnan(samples), axis=0)
     upper_medians = np.take_along_axis(np.sort(samples, axis=0), observed_counts[None] // 2, axis=0)
     is_mostly_constant = 2 * np.sum(samples == upper_medians, axis=0) > observed_counts
-    if not is_mostly_constant.any():
-        return samples
-    noise = _center_observed(rng.normal(size=samples.shape), is_observed)
-    noise_scale = np.median(ranges[ranges > 0]) / np.sqrt(len(samples))
-    return samples + noise_scale * is_mostly_constant * noise
-
-
-def _perturb_null_directions(samples: Array, axis: int, rng: np.random.Generator) -> Array:
-    """Add noise along the constant linear combinations over ``axis``, such as the sum of average-referenced channels.
-
-    They are the null vectors of that mode's correlation matrix, estimated from the complete fibers. The noise is a
-    permutation of the samples' component along the eigenvector of the smallest nonzero eigenvalue. It thus has that
-    variance, and the data's covariance along the other modes.
-    """
-    fibers = np.moveaxis(samples, axis, -1)
-    is_observed = ~np.isnan(fibers)
-    labels = np.flatnonzero(is_observed.reshape(-1, fibers.shape[-1]).any(axis=0))
-    is_complete = is_observed[..., labels].all(axis=-1, keepdims=True)
-    degrees_of_freedom = np.maximum(is_complete.sum(axis=0) - 1, 0).sum()
-    if degrees_of_freedom < len(labels):  # The matrix is singular for any data, which the fit's shrinkage handles.
-        return samples
-
-    deviations = _center_observed(fibers[..., labels], is_complete)
-    scales = np.linalg.norm(deviations.reshape(-1, len(labels)), axis=0)
-    standardized = deviations * invert_nonzero(scales)
-    rows = standardized.reshape(-1, len(labels))
-    eigenvalues, eigenvectors = np.linalg.eigh(rows.T @ rows)
-    null_count = np.count_nonzero(eigenvalues < _MAX_NULL_EIGENVALUE)
-    if null_count in (0, len(labels)):
-        return samples
-
-    component = standardized @ eigenvectors[:, null_count]
-    coefficients = np.stack([rng.permutation(component) for _ in range(null_count)], axis=-1)
-    noise = np.zeros_like(fibers)
-    noise[..., labels] = coefficients @ eigenvectors[:, :null_count].T * scales
-    return samples + np.moveaxis(_center_observed(noise, is_observed), -1, axis)
+    ranges = np.where(is_mostly_constant, np.fmax.reduce(samples) - np.fmin.reduce(samples), 0).reshape(
+        covariance.shape
+    )
+    variances = (ranges * covariance.whitening.inverse_scales) ** 2 * _UNSEEN_DEVIATION_COUNT / len(samples)
+    return covariance.add_term("rare_values", DiagonalTerm(variances)) if variances.any() else covariance
 
 
 class TensorTrainCovariance(BaseEstimator):
@@ -77,9 +59,10 @@ class TensorTrainCovariance(BaseEstimator):
     ``X`` has shape (n, pqr), or keeps its modes, as epochs of shape (n, channel, time) do. It may contain NaN.
 
     Like ``LedoitWolf``, and unlike `ttcov_nb.fit`, it gives every direction a positive variance, so that the models
-    of different classes score the same features. A feature that is constant in most samples gets the variance of one
-    deviation in n samples, by the median range of the features. A constant combination of a mode's labels, such as
-    the sum of average-referenced channels, gets that mode's smallest nonzero variance.
+    of different classes score the same features. Each floor is in its own units. A feature that is constant in most
+    samples gains the variance of three deviations in n samples, by its range or, if it never varies, by its value. One
+    that is always zero has no scale, and gets 1. A constant combination of a mode's labels, such as the sum of
+    average-referenced channels, gets that mode's smallest nonzero variance.
 
     Parameters
     ----------
@@ -93,6 +76,7 @@ class TensorTrainCovariance(BaseEstimator):
     Attributes
     ----------
     model_ : Model
+        Without the variances of constant features.
     location_ : ndarray of shape (pqr,)
     covariance_, precision_ : ndarray of shape (pqr, pqr)
         Computed on each access; `score` and `mahalanobis` do not use them.
@@ -132,6 +116,8 @@ class TensorTrainCovariance(BaseEstimator):
 
     def _validate_samples(self, X: Any, shape: Sequence[int] | None, reset: bool) -> Array:
         """Return ``X`` as a float array (n, *shape). If ``shape`` is None, ``X`` keeps its own."""
+        if isinstance(X, xr.DataArray):
+            X = decode_array(X, "X")
         if isinstance(X, np.ma.MaskedArray):
             X = to_double(X)
         elif not hasattr(X, "shape"):
@@ -159,7 +145,7 @@ class TensorTrainCovariance(BaseEstimator):
         if self._is_degenerate:
             self._fit_identical_samples(samples)
         else:
-            self._fit_varying_samples(samples, ranges, groups)
+            self._fit_varying_samples(samples, groups)
         return self
 
     def _fit_identical_samples(self, samples: Array) -> None:
@@ -169,23 +155,36 @@ class TensorTrainCovariance(BaseEstimator):
         deviation = np.nan_to_num(sample - location)
         self.model_: Model = fit_covariance(np.outer(deviation, deviation), samples.shape[1:], ranks=1e-12)
         self.location_: Array = location
+        self._floors: Array = np.zeros(len(location))
 
-    @limit_blas_threads()
-    def _fit_varying_samples(self, samples: Array, ranges: Array, groups: Any) -> None:
-        rng = np.random.default_rng(0)
-        samples = _perturb_constant_features(samples, ranges, rng)
-        for axis in range(1, samples.ndim):
-            samples = _perturb_null_directions(samples, axis, rng)
+    def _fit_varying_samples(self, samples: Array, groups: Any) -> None:
         center = not self.assume_centered
-        self.model_ = fit(
+        model = fit(
             samples, self.ranks, self.method, self.n_iter, center, groups=groups, robust=self.robust, progress=False
         )
-        self.location_ = self.model_.mean.ravel()
+        estimate = model._estimate
+        if isinstance(estimate.covariance, DefiniteCovariance):
+            covariance = _add_rare_variances(_add_null_variances(estimate.covariance), samples)
+            model = Model(estimate._replace(covariance=covariance), model._layout)
+        self.model_ = model
+        self.location_ = model.mean.ravel()
+        is_constant = ~estimate.covariance.support.ravel() & ~np.isnan(self.location_)
+        floors = np.where(self.location_ == 0, 1, self.location_**2 * _UNSEEN_DEVIATION_COUNT / len(samples))
+        self._floors = np.where(is_constant, floors, 0)
+
+    def _compute_floor_terms(self, samples: Array) -> tuple[Array, Array]:
+        """Each sample's squared distance over the constant features, and the log-normalizer of their density."""
+        is_constant = self._floors > 0
+        floors = self._floors[is_constant]
+        deviations = samples.reshape(len(samples), -1)[:, is_constant] - self.location_[is_constant]
+        return np.nansum(deviations**2 / floors, axis=1), ~np.isnan(deviations) @ np.log(2 * np.pi * floors)
 
     @property
     def covariance_(self) -> Array:
         check_is_fitted(self)
-        return self.model_.to_dense()
+        covariance = self.model_.to_dense()
+        covariance.flat[:: len(covariance) + 1] += self._floors
+        return covariance
 
     @property
     def precision_(self) -> Array:
@@ -195,6 +194,7 @@ class TensorTrainCovariance(BaseEstimator):
         size = self.location_.size
         unit_vectors = np.eye(size).reshape(size, *self.model_.mean.shape)
         precision = self.model_.solve(unit_vectors).reshape(size, size)
+        precision.flat[:: size + 1] += invert_nonzero(self._floors)
         precision[np.isnan(self.location_)] = np.nan
         return precision
 
@@ -208,7 +208,9 @@ class TensorTrainCovariance(BaseEstimator):
         """Return the Gaussian log-likelihood of each sample in ``X``."""
         check_is_fitted(self)
         samples = self._validate_samples(X, self.model_.mean.shape, reset=False)
-        return np.full(len(samples), -np.inf) if self._is_degenerate else self.model_.score_samples(samples)
+        if self._is_degenerate:
+            return np.full(len(samples), -np.inf)
+        return self.model_.score_samples(samples) - np.add(*self._compute_floor_terms(samples)) / 2
 
     def score(self, X: Any, y: Any = None) -> float:
         """Return the mean of `score_samples` over the samples that have an observed value."""
@@ -221,4 +223,4 @@ class TensorTrainCovariance(BaseEstimator):
         if self._is_degenerate:
             deviations = np.nan_to_num(samples.reshape(len(samples), -1) - self.location_)
             return np.vecdot(deviations @ self.precision_, deviations)
-        return self.model_.mahalanobis(samples)
+        return self.model_.mahalanobis(samples) + self._compute_floor_terms(samples)[0]

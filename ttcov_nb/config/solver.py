@@ -20,6 +20,10 @@ class SolverSettings:
         The same for Mahalanobis distances, whose relative error is about its square.
     max_iterations
         The number of conjugate-gradient or Lanczos steps after which ConvergenceError is raised.
+    sparse_factor_iterations
+        The number of steps after which a large solve changes its preconditioner to a sparse inverse Cholesky factor.
+    singular_nugget
+        Conditional means add this fraction of each observed cell's variance to it, if a mode lost rank.
     expected_iterations
         The number of steps that `select_solver` assumes, at `solve_rtol`.
     max_single_precision_error
@@ -40,8 +44,11 @@ class SolverSettings:
         Approximate conditional variances are computed for tiles of about `tile_cell_count` cells, each from the
         `neighbor_count` observations that have the most weight in interpolating it.
     calibration_value_count, calibration_rtol
-        The effect of the other observations is estimated from ``calibration_value_count / size`` draws, rounded up,
-        whose conditional means are solved to `calibration_rtol`.
+        The effect of the other observations is first estimated from ``calibration_value_count / size`` draws, rounded
+        up, whose conditional means are solved to `calibration_rtol`.
+    max_pooled_share, max_exact_variance_size, calibration_draws
+        If they explain more than `max_pooled_share` of any tile's local variance, up to `max_exact_variance_size`
+        observations are factorized after all. With more, each cell's share is estimated from `calibration_draws`.
     trace_box_cell_count
         The number of cells in each dense block of a partial trace.
     max_dense_norm_size
@@ -55,6 +62,8 @@ class SolverSettings:
     conditioning_rtol: float = 1e-4
     distance_rtol: float = 1e-5
     max_iterations: int = 5000
+    sparse_factor_iterations: int = 500
+    singular_nugget: float = 1e-9
     expected_iterations: int = 100
     max_single_precision_error: float = 1e-3
     interpolation_power: int = 4
@@ -69,6 +78,9 @@ class SolverSettings:
     neighbor_count: int = 1100
     calibration_value_count: int = 2**16
     calibration_rtol: float = 0.01
+    max_pooled_share: float = 0.06
+    max_exact_variance_size: int = 16384
+    calibration_draws: int = 300
     trace_box_cell_count: int = 300
     max_dense_norm_size: int = 2048
     max_dense_eigenvalue_size: int = 3000

@@ -1,6 +1,7 @@
 """Condition a zero-mean Gaussian on a batch of observations. Solving, scoring, kriging and analysis all use this."""
 
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
 
 import numpy as np
@@ -12,12 +13,13 @@ from ..runtime import Array
 from ..runtime.progress import refresh_progress, report_progress, show_progress
 from ..runtime.threads import map_row_blocks, split_range
 from .direct import (
+    CellSpaceSolver,
     Factorization,
     PrecisionConditional,
     compute_separable_logdet,
     factorize_observation,
 )
-from .iterative import IterativeSystem
+from .iterative import IterativeSystem, solve_with_sparse_factor
 from .observation import ObservationPatterns, group_rows
 from .selection import Method, Plan, Task, can_factorize, select_solver
 from .state import SolverState
@@ -40,6 +42,9 @@ class Conditional:
         self._is_complete = patterns.is_exact & (self._observed_counts == len(state.support))
         # Only a single pattern keeps its factorization, as those of many would not fit in memory.
         self._factorization: Factorization | None = None
+        self._get_cell_solver = lru_cache(1)(
+            lambda index: CellSpaceSolver(state.covariance, patterns.get_observation(index))
+        )
 
     def compute_means(self, values: Array, rtol: float | None = None, row_patterns: Array | None = None) -> Array:
         """The conditional means (rows, p, q, r). ``row_patterns`` is given for other rows than the batch's own."""
@@ -50,12 +55,17 @@ class Conditional:
         rtols = default_rtols if rtol is None else np.full(len(self.patterns), rtol)
         row_patterns = self.patterns.row_patterns if row_patterns is None else row_patterns
         observed = self._zero_unobserved(values, row_patterns)
-        plan = self._plan_solve(row_patterns, rtols)
+        plan = self._plan_solve(row_patterns, rtols, Task.MEAN)
         means = np.zeros((len(values), *self._state.covariance.shape), observed.dtype)
         is_filled = plan.methods[row_patterns] == Method.PRECISION
         if is_filled.any():
             means[is_filled] = self.patterns.full.adjoint(self._fill_gaps(observed[is_filled], row_patterns[is_filled]))
-        rows = np.flatnonzero(~is_filled)
+        for pattern, rows in group_rows(row_patterns, plan.methods[row_patterns] == Method.CELL_SPACE):
+            fields = self._get_cell_solver(pattern).compute_weight_fields(
+                observed[rows][:, self.patterns.masks[pattern]]
+            )
+            means[rows] = self._multiply_covariance(fields)
+        rows = np.flatnonzero(np.isin(plan.methods[row_patterns], [Method.DENSE, Method.MATRIX_FREE]))
         if len(rows):
             weights = self._solve_rows(observed[rows], row_patterns[rows], plan, rtols, is_sample=True)
             means[rows] = self._multiply_covariance(self.patterns.full.adjoint(weights))
@@ -119,10 +129,10 @@ class Conditional:
         row_counts = np.ones(len(self.patterns), int)
         return select_solver(self._state, self.patterns, task, row_counts, self._state.config.solve_rtol)
 
-    def _plan_solve(self, row_patterns: Array, rtols: Array) -> Plan:
+    def _plan_solve(self, row_patterns: Array, rtols: Array, task: Task = Task.SOLVE) -> Plan:
         row_counts = np.bincount(row_patterns, minlength=len(self.patterns))
         is_factorized = self._factorization is not None
-        return select_solver(self._state, self.patterns, Task.SOLVE, row_counts, rtols, is_factorized)
+        return select_solver(self._state, self.patterns, task, row_counts, rtols, is_factorized)
 
     def _get_factorization(self, pattern: int, plan: Plan) -> Factorization:
         refresh_progress()
@@ -145,17 +155,37 @@ class Conditional:
     def _solve_rows(
         self, observed: Array, row_patterns: Array, plan: Plan, rtols: Array, is_sample: bool = False
     ) -> Array:
-        """``K^-1 y`` for rows of the DENSE and MATRIX_FREE methods. An iteration that fails is replaced by DENSE."""
+        """``K^-1 y`` for rows of the DENSE and MATRIX_FREE methods.
+
+        Where the first preconditioner is slow to converge, a factorization replaces it or, if K is too large for that,
+        a sparse factor. That also serves where K may be singular.
+        """
+        config = self._state.config
         weights = np.zeros_like(observed)
         row_methods = plan.methods[row_patterns]
-        rows = np.flatnonzero(row_methods == Method.MATRIX_FREE)
-        try:
-            if len(rows):
-                weights[rows] = self._iterate(observed[rows], row_patterns[rows], rtols, plan.max_iterations, is_sample)
-        except ConvergenceError:
-            if not can_factorize(self._observed_counts[row_patterns[rows]], self._state.config).all():
-                raise
-            row_methods[rows] = Method.DENSE
+        is_pending = row_methods == Method.MATRIX_FREE
+        is_singular = self.patterns.has_exact_cell & ~self._is_complete & self._state.covariance.whitening.is_singular
+        rows = np.flatnonzero(is_pending & ~is_singular[row_patterns])
+        if len(rows):
+            is_factorizable = can_factorize(self._observed_counts[row_patterns[rows]], config).all()
+            has_sparse_factor = not is_factorizable and self.patterns.full.operator is None
+            max_iterations = plan.max_iterations
+            if has_sparse_factor:
+                max_iterations = min(max_iterations, config.sparse_factor_iterations)
+            is_pending[rows] = False
+            try:
+                weights[rows] = self._iterate(observed[rows], row_patterns[rows], rtols, max_iterations, is_sample)
+            except ConvergenceError:
+                if not is_factorizable and not has_sparse_factor:
+                    raise
+                row_methods[rows] = Method.DENSE if is_factorizable else Method.MATRIX_FREE
+                is_pending[rows] = has_sparse_factor
+        for pattern, rows in group_rows(row_patterns, is_pending):
+            block = np.ix_(rows, self.patterns.masks[pattern])
+            observation = self.patterns.get_observation(pattern)
+            weights[block] = solve_with_sparse_factor(
+                self._state.covariance, observation, observed[block], rtols[pattern], config
+            )
         for pattern, rows in group_rows(row_patterns, row_methods == Method.DENSE):
             block = np.ix_(rows, self.patterns.masks[pattern])
             weights[block] = self._get_factorization(pattern, plan).solve(observed[block])

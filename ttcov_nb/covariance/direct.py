@@ -1,13 +1,17 @@
 """Dense matrices of observed values, and conditioning through their factorizations or through the precision."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import product
 
 import numpy as np
+import scipy.linalg
+from scipy.sparse import diags_array
 
 from ..linalg.cholesky import Cholesky, PseudoInverse, factorize
-from ..linalg.elementwise import conjugate_transpose, square_magnitude
+from ..linalg.elementwise import conjugate_transpose, invert_nonzero, square_magnitude
 from ..runtime import Array, Shape
+from ..runtime.blas import allow_blas_threads
 from ..runtime.memory import require_memory
 from ..runtime.progress import refresh_progress, report_progress
 from ..runtime.threads import BATCH_VALUE_COUNT, map_parallel, run_parallel, split_range
@@ -23,6 +27,7 @@ _BOX_VALUE_COUNT = 2**21
 _MIN_BOX_CELL_COUNT = 512
 # Exact observations through an operator repeat each other if a Cholesky pivot is below this share of its variance.
 _MIN_OPERATOR_PIVOT = 1e-12
+_MIN_RELATIVE_NOISE = 1e-10  # More exact observations than cells would contradict each other.
 
 
 def compute_cross_covariance(covariance: Covariance, rows: Stencil, columns: Stencil) -> Array:
@@ -83,6 +88,45 @@ class RangeCholesky:
         return self._factor.compute_distances(self._transform.apply(rows))
 
 
+class CellSpaceSolver:
+    """Conditioning on more noisy observations than they have cells, in the space of those cells.
+
+    With ``G = H^H N^-1 H`` there, ``H^H K^-1 = (I + G C)^-1 H^H N^-1``. The matrices are scaled to unit variances.
+    """
+
+    def __init__(self, covariance: Covariance, observation: Observation) -> None:
+        cells, weights = observation.compute_stencil()
+        assert weights is not None
+        require_memory(4 * len(cells) ** 2, f"The covariance of {len(cells):,} observed cells", "Select a region.")
+        self.cells = Observation(covariance.shape, cells)
+        std = np.sqrt(covariance.diagonal.ravel()[cells])
+        self._inverse_std = invert_nonzero(std)
+        scaled = weights @ diags_array(std)
+        min_noise = _MIN_RELATIVE_NOISE * (abs(scaled) ** 2).sum(axis=1)
+        noise = min_noise if observation.noise is None else np.maximum(observation.noise, min_noise)
+        self._weighted_adjoint = scaled.conj().T @ diags_array(invert_nonzero(noise))
+        self._information = self._weighted_adjoint @ scaled
+        correlations = form_observed_covariance(covariance, self.cells) * np.outer(self._inverse_std, self._inverse_std)
+        with allow_blas_threads(len(cells) ** 3):
+            self._factor = scipy.linalg.lu_factor(np.eye(len(cells)) + self._information @ correlations)
+
+    def _solve(self, columns: Array) -> Array:
+        with allow_blas_threads(columns.size * len(columns)):
+            return scipy.linalg.lu_solve(self._factor, columns)
+
+    def compute_weight_fields(self, rows: Array) -> Array:
+        """``H^H K^-1 y`` for each row y, as fields."""
+        return self.cells.adjoint(self._solve(self._weighted_adjoint @ rows.T).T * self._inverse_std)
+
+    @cached_property
+    def _precision(self) -> Array:
+        return self._solve(self._information.toarray()) * np.outer(self._inverse_std, self._inverse_std)
+
+    def compute_distances(self, rows: Array) -> Array:
+        """``x^H H^H K^-1 H x`` for each row x of values at the cells."""
+        return np.vecdot(rows, rows @ self._precision.T).real
+
+
 type Factorization = Cholesky | PseudoInverse | RangeCholesky
 
 
@@ -126,7 +170,7 @@ def _split_into_boxes(shape: Shape, cell_count: int) -> list[tuple[slice, ...]]:
 
 
 def _compute_explained_by_box(
-    covariance: Covariance, observation: Observation, factor: Factorization, targets: Array
+    covariance: Covariance, observation: Observation, factor: Factorization | CellSpaceSolver, targets: Array
 ) -> Array:
     """From the entries of C between the observed cells and each box of cells."""
     stencil = observation.compute_stencil()
@@ -148,7 +192,11 @@ def _compute_explained_by_box(
 
 
 def compute_explained_variances(
-    covariance: Covariance, observation: Observation, factor: Factorization, targets: Array, dense: Array | None
+    covariance: Covariance,
+    observation: Observation,
+    factor: Factorization | CellSpaceSolver,
+    targets: Array,
+    dense: Array | None,
 ) -> Array:
     """``diag(C H^H K^-1 H C)`` as a field, at least on the mask ``targets``. ``H C`` is formed in blocks."""
     explained = np.zeros(covariance.support.size)
@@ -157,6 +205,7 @@ def compute_explained_variances(
     elif observation.has_stencil:
         explained = _compute_explained_by_box(covariance, observation, factor, targets)
     else:
+        assert not isinstance(factor, CellSpaceSolver)
         inverse_root = factor.whiten(np.eye(len(observation))).T.conj()
         for span in split_range(len(observation), BATCH_VALUE_COUNT // covariance.support.size):
             fields = covariance.matvec(observation.adjoint(inverse_root[span]))

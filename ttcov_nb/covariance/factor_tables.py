@@ -151,7 +151,9 @@ class FactorTables:
         for span in split_range(q, _MAX_TABLE_VALUE_COUNT // (q * self._factor_counts[1])):
             middle = self.functions[1](np.arange(q)[span], np.arange(q))
             entries = entries.astype(np.result_type(entries, first, middle, last), copy=False)
-            tables = [np.ascontiguousarray(table, entries.dtype) for table in (first, middle, last)]
-            kernel = partial(accumulate_train_pairs, *tables, span.start, starts=pairs.starts, partners=pairs.partners)
+            first, middle, last = (np.ascontiguousarray(table, entries.dtype) for table in (first, middle, last))
+            kernel = partial(
+                accumulate_train_pairs, first, middle, last, span.start, starts=pairs.starts, partners=pairs.partners
+            )
             pairs.run_by_rows(partial(kernel, out=entries), cells[:, span].ravel())
         return entries

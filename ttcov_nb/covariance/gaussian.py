@@ -19,7 +19,6 @@ from .definite import create_solver_state
 from .observation import ObservationPatterns
 from .selection import prefers_dense_root
 from .state import SolverState
-from .terms import create_unit_vectors
 
 
 class Gaussian:
@@ -63,16 +62,14 @@ class Gaussian:
 
     # Linear operations
 
-    def create_sum_vector(self, weights: Array) -> Array:
-        """A batch of one vector, whose inner product with x is the sum of ``weights * x``."""
-        vector = self.restrict_to_support(weights, "variance_of").conj()[None]
-        if np.isinf(vector).any():
-            raise ValueError(f"weights must be finite; {np.isinf(vector).sum()} of them are infinite")
-        return vector
-
-    def compute_column(self, cell: int) -> Array:
-        """The covariance of every cell with one, as a batch of one."""
-        return self.covariance.matvec(create_unit_vectors(np.array([cell]), self.mean.shape))
+    def create_sum_vectors(self, weights: Array) -> Array:
+        """The vectors whose inner products with x are the sums of ``weights[i] * x``. NaN counts as zero."""
+        if np.isnan(weights[:, ~self.masked]).all(axis=1).any():
+            raise ValueError("weights is NaN or absent at every cell that has data")
+        vectors = np.where(self.support & ~np.isnan(weights), weights.conj(), 0.0)
+        if np.isinf(vectors).any():
+            raise ValueError(f"weights must be finite; {np.isinf(vectors).sum()} of them are infinite")
+        return vectors
 
     def matvec(self, x: Array) -> Array:
         return self.mask_missing(self.covariance.matvec(self.restrict_to_support(x, "matvec")))

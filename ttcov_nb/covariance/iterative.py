@@ -15,11 +15,14 @@ from ..linalg.positive import (
     map_batches,
 )
 from ..linalg.random import draw_signs
+from ..linalg.vecchia import NeighborPattern
 from ..runtime import Array
 from .covariance import DefiniteCovariance
 from .observation import Observation
 from .preconditioner import Preconditioner, create_square_preconditioner
-from .terms import LowRankTerm
+from .terms import DiagonalTerm, LowRankTerm
+
+_SPARSE_FACTOR_JITTER = 1e-12
 
 
 def get_deflation_rows(covariance: DefiniteCovariance, names: Iterable[str], max_rank: int) -> Array:
@@ -171,3 +174,33 @@ class WhitenedSystem(IterativeSystem):
             min_iterations=15,
         )
         return float(estimates[0])
+
+
+def solve_with_sparse_factor(
+    covariance: DefiniteCovariance, observation: Observation, rows: Array, rtol: float, config: Config
+) -> Array:
+    """``K^-1 y`` for each row, for observed cells, preconditioned by the sparse inverse Cholesky factor of K.
+
+    That factor costs about a hundred products, and suits smooth fields. If a mode lost rank, K gets a nugget.
+    """
+    mask = observation.adjoint(np.ones((1, len(observation))))[0] > 0
+    pattern = NeighborPattern(covariance.mode_correlations, mask, config.record_neighbor_count)
+    pairs = pattern.pairs
+    noise = config.singular_nugget * covariance.whitening.is_singular * observation.apply(covariance.diagonal[None])
+    noise += 0 if observation.noise is None else observation.noise
+    entries = covariance.compute_standardized_pairs(pairs) * pairs.take_products(covariance.scales)
+    entries += DiagonalTerm(observation.adjoint(noise)[0]).compute_pairs(pairs, covariance.shape)
+    ranks = np.argsort(pattern.cells)
+    factor = pattern.compute_factor(entries, _SPARSE_FACTOR_JITTER)[:, ranks]
+    adjoint = factor.conj().T
+
+    def multiply(y: Array) -> Array:
+        return observation.apply(covariance.matvec(observation.adjoint(y))) + noise * y
+
+    def precondition(y: Array) -> Array:
+        return np.ascontiguousarray((adjoint @ (factor @ y.T)).T)
+
+    solve = partial(
+        solve_conjugate_gradients, multiply, precondition=precondition, rtol=rtol, max_iterations=config.max_iterations
+    )
+    return map_batches(solve, rows)

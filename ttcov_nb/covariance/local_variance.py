@@ -1,7 +1,8 @@
 """Approximate conditional variances by local kriging, for observations that are too many to factorize."""
 
 from collections.abc import Callable
-from math import prod
+from functools import partial
+from math import ceil, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,14 @@ from ..config import Config
 from ..linalg.elementwise import invert_nonzero, square_magnitude
 from ..linalg.kronecker import apply_kronecker
 from ..runtime import Array
-from ..runtime.progress import report_progress
+from ..runtime.memory import require_memory
+from ..runtime.progress import report_progress, show_progress
 from ..runtime.threads import map_parallel
 from .covariance import DefiniteCovariance
 from .direct import compute_cross_covariance, factorize_observation
 from .entries import CellSet
 from .observation import Observation, Stencil
 
-_MAX_EXPLAINED_SHARE = 0.95  # The true share is below 1, and its estimate need not be.
 _MIN_KERNEL_SUM = 1e-280  # Its inverse, summed over a tile, does not overflow.
 _NEIGHBOR_POWER = 32  # A high power ranks observations by their nearest cell, however few cells are near them.
 
@@ -73,25 +74,30 @@ def _create_neighbor_search(
     return find_neighbors
 
 
-class _TileEstimate(NamedTuple):
-    variances: Array
-    explained_share_sum: float  # over the cells and draws
+class Draws(NamedTuple):
+    """Prior draws as flat rows, the values observed of them, and their conditional means given those."""
+
+    fields: Array
+    observed: Array
+    means: Array
 
 
 def estimate_local_variances(
     covariance: DefiniteCovariance,
     observation: Observation,
     targets: Array,
-    draws: Array,
-    draw_means: Array,
+    draw: Callable[[int, float], Draws],
+    compute_exactly: Callable[[], Array] | None,
     config: Config,
 ) -> Array:
-    """The conditional variances as a field, on the mask ``targets``.
+    """The conditional variances as a field, on the mask ``targets``. ``draw`` takes a count and a solver tolerance.
 
     Each tile of cells is conditioned exactly on the ``config.neighbor_count`` observations that have the largest
-    interpolation weights. By the law of total variance, the other observations reduce that local variance by
-    ``E|global mean - local mean|**2``. This is estimated as a share of it, for each tile, from ``draws`` of the
-    observed values and their conditional means ``draw_means``. Compare Siden, Lindgren, Bolin and Villani (2018).
+    interpolation weights. The other observations explain a share s of that local variance, which draws estimate: the
+    local error is the true one plus the uncorrelated difference of the two means. A few draws show whether s is small
+    in every tile. If it is not, the result is ``compute_exactly()`` where that is affordable. Otherwise many draws give
+    each cell two estimates, the local variance less the explained one and the mean squared error, which are weighted by
+    their precisions.
     """
     correlations = [np.abs(matrix) for matrix in covariance.mode_correlations]
     target_cells = np.flatnonzero(targets)
@@ -100,26 +106,40 @@ def estimate_local_variances(
     tiles = np.split(target_cells[order], np.flatnonzero(np.diff(target_tiles[order])) + 1)
     tabulated = covariance.tabulate([len(tiles) * config.neighbor_count**2] * 3)  # an upper bound
     find_neighbors = _create_neighbor_search(correlations, observation, config)
-    global_means = draw_means.reshape(len(draws), -1)
 
-    def estimate_tile(cells: Array) -> _TileEstimate:
+    def krige_tile(draws: Draws, cells: Array) -> Array:
+        """Each cell's local variance, and the draws' mean squares of its true error and of the means' difference."""
         indices = find_neighbors(cells)
         neighbors = observation.take(indices)
         factor = factorize_observation(tabulated, neighbors)
         cross = compute_cross_covariance(tabulated, Stencil(cells), neighbors.compute_stencil())
         variances = np.maximum(tabulated.diagonal.ravel()[cells] - factor.compute_distances(cross.conj()), 0)
-        differences = global_means[:, cells] - factor.solve(draws[:, indices]) @ cross.T
-        return _TileEstimate(variances, float(np.sum(square_magnitude(differences) * invert_nonzero(variances))))
+        local_means = factor.solve(draws.observed[:, indices]) @ cross.T
+        deviations = np.array([draws.fields[:, cells], local_means]) - draws.means[:, cells]
+        return np.vstack([variances, square_magnitude(deviations).mean(axis=1)])
 
-    estimates = []
-    for estimate in map_parallel(estimate_tile, tiles):
-        estimates.append(estimate)
-        report_progress("Conditional variances", len(estimates) / len(tiles))
+    def krige_tiles(draws: Draws) -> list[Array]:
+        results = []
+        for result in map_parallel(partial(krige_tile, draws), tiles):
+            results.append(result)
+            report_progress("Conditional variances", len(results) / len(tiles))
+        return results
 
-    # Each tile's share is shrunk toward the mean of all tiles, with the weight of one full tile.
-    mean_share = sum(estimate.explained_share_sum for estimate in estimates) / (len(draws) * len(target_cells))
     field = np.zeros(targets.size)
-    for cells, (variances, share_sum) in zip(tiles, estimates):
-        share = (share_sum + mean_share * config.tile_cell_count) / (len(draws) * len(cells) + config.tile_cell_count)
-        field[cells] = variances * (1 - min(share, _MAX_EXPLAINED_SHARE))
+    first_count = min(ceil(config.calibration_value_count / targets.size), config.max_probe_count)
+    results = krige_tiles(draw(first_count, config.calibration_rtol))
+    shares = [np.mean(differences * invert_nonzero(variances)) for variances, _, differences in results]
+    if max(shares) <= config.max_pooled_share:
+        for cells, (variances, _, _), share in zip(tiles, results, shares):
+            field[cells] = variances * (1 - share)
+    elif compute_exactly is not None:
+        return compute_exactly()
+    else:
+        count = config.calibration_draws
+        require_memory(4 * count * targets.size, "Conditional variances from so many observations", "Select a region.")
+        with show_progress(True):
+            results = krige_tiles(draw(count, config.conditioning_rtol))
+        for cells, (variances, errors, differences) in zip(tiles, results):
+            direct_weights = differences**2 * invert_nonzero(errors**2 + differences**2)
+            field[cells] = np.maximum(direct_weights * errors + (1 - direct_weights) * (variances - differences), 0)
     return field.reshape(targets.shape)

@@ -18,6 +18,8 @@ from .state import SolverState
 _CALLS_PER_ITERATION = 300
 _CALLS_PER_FACTORIZATION = 100
 _CALLS_PER_SUBMATRIX = 1000
+_CALLS_PER_SPARSE_FACTOR = 100_000  # with its iterations
+_SPARSE_FACTOR_FLOPS = 1e7  # for each cell
 _NORMAL_DRAW_FLOPS = 500
 _PRODUCTS_PER_ITERATIVE_ROOT = 60
 
@@ -25,6 +27,7 @@ _PRODUCTS_PER_ITERATIVE_ROOT = 60
 class Task(Enum):
     """What is computed from the covariance K of the observed values."""
 
+    MEAN = auto()  # A solve whose result is only multiplied by the covariance.
     SOLVE = auto()
     VARIANCE = auto()
     LOGDET = auto()
@@ -35,6 +38,7 @@ class Method(IntEnum):
     PRIOR = auto()  # Nothing is observed.
     DENSE = auto()  # Factorize K.
     PRECISION = auto()  # Factorize the gaps' block of the support's precision matrix, which the patterns share.
+    CELL_SPACE = auto()  # Factorize a matrix over the cells that an operator reads, which are fewer than its values.
     MATRIX_FREE = auto()  # Krylov methods; for variances, local kriging.
 
 
@@ -92,13 +96,15 @@ def _estimate_costs(
     if covariance.is_separable and task is not Task.VARIANCE:
         matrix_free[is_whole_grid] = 0.0
 
-    # These have no matrix-free method at any size.
-    needs_dense = patterns.has_exact_cell & ~is_whole_grid & covariance.whitening.is_singular
+    # K may be singular. Means tolerate a nugget, and the other results have no matrix-free method at any size.
+    is_singular = patterns.has_exact_cell & ~is_whole_grid & covariance.whitening.is_singular
+    matrix_free += is_singular * (_CALLS_PER_SPARSE_FACTOR * PYTHON_CALL_FLOPS + _SPARSE_FACTOR_FLOPS * counts)
+    needs_dense = is_singular & (task not in (Task.MEAN, Task.VARIANCE))
     needs_dense |= task is Task.VARIANCE and not patterns.full.has_stencil
     matrix_free[needs_dense] = np.inf
 
     factorizing = _CALLS_PER_FACTORIZATION * PYTHON_CALL_FLOPS + estimate_cholesky_flops(counts, 0)
-    factorizing += EIGH_FLOPS * counts**3 * (needs_dense | (task is Task.INVERSE_ROOT))
+    factorizing += EIGH_FLOPS * counts**3 * (is_singular | needs_dense | (task is Task.INVERSE_ROOT))
     is_cached = is_complete & (state.factorization is not None)
     if task is Task.INVERSE_ROOT:
         is_cached = np.full(len(patterns), state.dense_inverse_root is not None)
@@ -164,6 +170,15 @@ def select_solver(
         savings = (best - precision)[prefers_precision].sum()
         if _estimate_precision_flops(state, gap_union_count) < savings:
             methods[prefers_precision] = Method.PRECISION
+
+    if patterns.full.sparse_matrix is not None:
+        for pattern in np.flatnonzero(counts).tolist():
+            observation = patterns.get_observation(pattern)
+            cell_count = len(observation.compute_stencil().cells)
+            is_noisy = observation.noise is not None and observation.noise.all()
+            has_gain = methods[pattern] == Method.MATRIX_FREE or (is_noisy and len(observation) > 2 * cell_count)
+            if has_gain and cell_count <= len(observation) and can_factorize(cell_count, config):
+                methods[pattern] = Method.CELL_SPACE
 
     is_iterative = methods == Method.MATRIX_FREE
     break_even = costs.dense[is_iterative].sum() / max(costs.iteration[is_iterative].sum(), 1.0)

@@ -4,19 +4,17 @@ import errno
 import hashlib
 import json
 import os
-import shutil
 import stat
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
-from uuid import uuid4
 
-import netCDF4
 import numpy as np
-
-# The netCDF library is not thread-safe, so calls must share xarray's lock, which has no public name.
-from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
+import xarray as xr
 
 from ..runtime import Array
 
@@ -27,12 +25,10 @@ _FIRST_VERSION_WITH_DIGEST = 3
 _COMPLEX_DIM = "real_imaginary"
 _WRITE_PERMISSIONS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
-if hasattr(os, "register_at_fork"):  # A child process must not inherit a held lock, or a call in progress.
-    os.register_at_fork(
-        before=NETCDF4_PYTHON_LOCK.acquire,
-        after_in_parent=NETCDF4_PYTHON_LOCK.release,
-        after_in_child=NETCDF4_PYTHON_LOCK.release,
-    )
+# The netCDF library is not thread-safe, and a forked child must not inherit a call to it that is in progress.
+_LOCK = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 
 
 def check_output_path(path: str | PathLike[str]) -> Path:
@@ -80,57 +76,57 @@ def _join_complex(dims: tuple[str, ...], values: Array) -> Array:
     return values.view(np.result_type(values, np.complex64))[..., 0] if _COMPLEX_DIM in dims else values
 
 
-def _write_variable(file: Any, name: str, dims: tuple[str, ...], values: Array) -> None:
-    for dim, size in zip(dims, values.shape):
-        if dim not in file.dimensions:
-            file.createDimension(dim, size)
-    variable = file.createVariable(name, values.dtype.newbyteorder("="), dims, fletcher32=True, fill_value=False)
-    if values.size:
-        variable[...] = values
+def _copy_access(source: Path, destination: Path) -> None:
+    """Copy a file's owner, group and mode, as far as permitted. Another group gets none of the group's rights."""
+    status = source.stat()
+    if hasattr(os, "chown"):
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(destination, owner, group)
+    has_same_group = destination.stat().st_gid == status.st_gid
+    destination.chmod(stat.S_IMODE(status.st_mode) & (~0 if has_same_group else ~stat.S_IRWXG))
 
 
-def _diagnose_write_error(path: Path, error: Exception) -> OSError:
-    """Return the system's error, which netCDF hides, by appending to the file again."""
+@contextmanager
+def replace_atomically(target: Path) -> Iterator[Path]:
+    """Yield a path in a private directory, and then move its file to ``target``. A failure leaves that unchanged."""
     try:
-        with path.open("ab") as file:
-            file.write(bytes(2**20))
-    except OSError as cause:
-        return cause
-    return OSError(errno.EIO, str(error))
+        with TemporaryDirectory(prefix=".ttcov-", dir=target.parent) as directory:
+            path = Path(directory, "output")
+            yield path
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+            if target.is_file():
+                _copy_access(target, path)
+            path.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot save to {target}: {error.strerror}") from error
+    except RuntimeError as error:  # from the netCDF library
+        raise OSError(errno.EIO, f"cannot save to {target}: {error}") from error
+
+
+def _read_end_address(content: memoryview) -> int:
+    """The length of an HDF5 file without its buffer's padding, from a superblock of version 0, 2 or 3."""
+    offset = 40 if content[8] == 0 else 28
+    return int.from_bytes(content[offset : offset + 8], "little")
 
 
 def write(target: Path, contents: Contents, attrs: Mapping[str, Any]) -> None:
-    """Write a temporary file, with a digest, and rename it to ``target``. A failure leaves ``target`` unchanged."""
+    """Replace ``target`` by a file with a digest. It is made in memory, since the netCDF library rewrites paths."""
     real_contents = {name: _split_complex(dims, values) for name, (dims, values) in contents.items()}
-    digest = _compute_digest(real_contents, attrs)
-    temporary_path = target.with_name(f".ttcov-{uuid4().hex}.tmp")
-    try:
-        with NETCDF4_PYTHON_LOCK, netCDF4.Dataset(temporary_path, "w") as file:
-            file.setncatts({**attrs, _DIGEST_ATTRIBUTE: digest})
-            for name, (dims, values) in real_contents.items():
-                _write_variable(file, name, dims, values)
-        with temporary_path.open("rb+") as written_file:
-            os.fsync(written_file.fileno())
-        if target.is_file():
-            shutil.copymode(target, temporary_path)
-        temporary_path.replace(target)
-    except (OSError, RuntimeError) as error:
-        cause = _diagnose_write_error(temporary_path, error)
-        raise OSError(cause.errno, f"cannot save to {target}: {cause.strerror}") from error
-    finally:
-        temporary_path.unlink(missing_ok=True)
+    dataset = xr.Dataset(real_contents, attrs={**attrs, _DIGEST_ATTRIBUTE: _compute_digest(real_contents, attrs)})
+    encoding = {name: {"fletcher32": True, "_FillValue": None} for name in contents}
+    with replace_atomically(target) as path:
+        with _LOCK:
+            content = dataset.to_netcdf(engine="netcdf4", encoding=encoding)
+        path.write_bytes(content[: _read_end_address(content)])
 
 
 def _parse_file(content: bytes, version_attribute: str) -> tuple[Contents, dict[str, Any]]:
     """Return the variables and attributes; no variables if the file lacks ``version_attribute``."""
-    with NETCDF4_PYTHON_LOCK, netCDF4.Dataset("model", memory=content) as file:
-        attrs = {name: file.getncattr(name) for name in file.ncattrs()}
-        if version_attribute not in attrs:
-            return {}, attrs
-        file.set_auto_maskandscale(False)
-        return {
-            name: (variable.dimensions, np.asarray(variable[...])) for name, variable in file.variables.items()
-        }, attrs
+    with _LOCK, xr.open_dataset(content, engine="netcdf4", decode_cf=False, create_default_indexes=False) as dataset:
+        variables: Any = dataset.variables if version_attribute in dataset.attrs else {}
+        return {name: (variable.dims, variable.values) for name, variable in variables.items()}, dict(dataset.attrs)
 
 
 def read(path: str | PathLike[str], version_attribute: str) -> tuple[dict[str, Array], dict[str, Any]]:

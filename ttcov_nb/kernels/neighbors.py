@@ -22,7 +22,7 @@ def order_by_maximin(labels: ModeTables, distances: ModeTables, is_included: Arr
     p, q, r = is_included.shape
     nearest_distances = np.full(p * q * r, np.inf)
     order = np.empty(is_included.sum(), np.int64)
-    heap = [(-np.inf, cell) for cell in np.flatnonzero(is_included) if cell != first_cell]
+    heap = [(-np.inf, int(cell)) for cell in np.flatnonzero(is_included) if cell != first_cell]
     cell = first_cell
     for rank in range(len(order)):
         if rank:  # Distances only decrease, so an outdated entry returns to the heap with its current one.

@@ -153,6 +153,16 @@ class Layout:
         """Broadcast weights or variances to (p, q, r)."""
         return broadcast_values(values, self.feature_shape, name).reshape(self.shape)
 
+    def is_index_weights(self, point: Any) -> bool:
+        """Whether an argument that may be a cell or the weights of an index is the latter."""
+        is_array = isinstance(point, np.ndarray) and point.ndim > 0
+        return is_array and not (point.dtype.kind in "iu" and point.shape == (len(self.feature_shape),))
+
+    def read_index_weights(self, weights: Any) -> tuple[Array, Batch]:
+        """Return the weights (k, p, q, r) of some indices, with NaN for absent labels, and the indices' batch axes."""
+        batch = Batch(np.shape(weights)[: -len(self.feature_shape)])
+        return broadcast_values(weights, batch.shape + self.feature_shape, "weights").reshape(-1, *self.shape), batch
+
     def read_samples(self, data: Any) -> Any:
         """Return samples on the model's grid as an array (n, p, q, r), decoded as in a fit."""
         samples = decode_array(data, "data")

@@ -19,12 +19,12 @@ def _drop_keys(attrs: Mapping[Any, Any], keys: tuple[str, ...]) -> dict[Any, Any
     return {key: value for key, value in attrs.items() if key not in keys}
 
 
-def _dequantify(variable: xr.Variable, units: str | None, name: str) -> xr.Variable:
+def _dequantify(variable: xr.Variable, units: str | None, name: str, is_difference: bool = False) -> xr.Variable:
     """Replace a pint quantity by its magnitude in ``units``, or in its own, and record them as an attribute."""
     quantity = variable.data
     if not hasattr(quantity, "magnitude"):
         return variable
-    converted = quantity if units is None else convert_quantity(quantity, units, name)
+    converted = quantity if units is None else convert_quantity(quantity, units, name, is_difference)
     attrs = variable.attrs | {"units": f"{quantity.units:D}" if units is None else units}
     if converted.units != quantity.units:
         return xr.Variable(variable.dims, converted.magnitude, _drop_keys(attrs, RANGE_ATTRIBUTES))
@@ -42,9 +42,9 @@ def read_valid_range(variable: xr.Variable) -> tuple[float, float]:
     return get_valid_range(_unpack(variable), is_widened=False)[0]
 
 
-def decode_variable(variable: xr.Variable, units: str | None = None) -> xr.Variable:
+def decode_variable(variable: xr.Variable, units: str | None = None, is_difference: bool = False) -> xr.Variable:
     """Return the variable unpacked, with NaN at its missing values. A pint quantity is converted to ``units``."""
-    variable = _unpack(_dequantify(variable, units, "the data"))
+    variable = _unpack(_dequantify(variable, units, "the data", is_difference))
     if variable.dtype.kind not in "iuf":
         return variable
     return xr.Variable(variable.dims, mask_missing_values(variable), _drop_keys(variable.attrs, RANGE_ATTRIBUTES))
@@ -53,7 +53,8 @@ def decode_variable(variable: xr.Variable, units: str | None = None) -> xr.Varia
 def decode_attrs(variable: xr.Variable, units: str | None = None) -> dict[Any, Any]:
     """Return the attributes of ``decode_variable(variable, units)``, without reading the data."""
     empty = variable[(slice(0),) * variable.ndim]
-    return _drop_keys(_dequantify(empty, units, "the data").attrs, RANGE_ATTRIBUTES + _ENCODING_ATTRIBUTES)
+    attrs = _dequantify(empty, units, "the data", is_difference=True).attrs  # Any two scales' differences convert.
+    return _drop_keys(attrs, RANGE_ATTRIBUTES + _ENCODING_ATTRIBUTES)
 
 
 def decode_weights(array: xr.DataArray, units: str | None, name: str) -> xr.DataArray:

@@ -3,29 +3,33 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from ..runtime import Array
 from . import units
-from .align import find_label_order
+from .align import find_label_order, match_coordinate_labels
 from .array_layout import Batch
 from .arrays import broadcast_values
 from .axes import is_spatial
 from .decoding import decode_variable, decode_weights, normalize_coords
 from .grid_checks import require_same_auxiliary_coords, require_same_grid_units, require_same_scalar
+from .matching import format_label, match_level_order, require_unique
 from .schema import Schema
 from .stacking import VARIABLE, Dims, format_names, stack_variables
 
 type LabelOrders = dict[Hashable, Array]  # for each reordered dim, the input's indices of the model's labels
 
 
-def _decode_in_units(variable: xr.Variable, expected_units: str | None, name: Hashable) -> xr.Variable:
-    variable = decode_variable(variable, expected_units)
+def _decode_in_units(variable: xr.Variable, expected_attrs: Mapping[str, str], name: Hashable) -> xr.Variable:
+    expected_units = expected_attrs.get("units")
+    is_difference = units.is_temperature_difference(expected_attrs, variable.attrs)
+    variable = decode_variable(variable, expected_units, is_difference)
     if expected_units is None:
         return variable
     actual_units = str(variable.attrs.get("units", expected_units))
-    if not units.are_equivalent(actual_units, expected_units):
+    if not units.are_equivalent(actual_units, expected_units, is_difference):
         raise ValueError(
             f"{'the data' if name is None else repr(name)} is in {actual_units!r}, and the model in "
             f"{expected_units!r}. Convert it or, if they are the same units, change the attribute"
@@ -45,7 +49,7 @@ def decode_input(schema: Schema, x: Any, parameter: str, check_units: bool) -> x
                 f"{parameter} lacks the model's variables {format_names(absent_names)}. Add them: NaN, or 0 as weights"
             )
         variables = {
-            name: _decode_in_units(x.variables[name], schema.get_units(name) if check_units else None, name)
+            name: _decode_in_units(x.variables[name], schema.variables[name] if check_units else {}, name)
             for name in schema.variables
         }
         return stack_variables(normalize_coords(x), variables, schema.is_stacked, schema.missing_dims)
@@ -59,8 +63,8 @@ def decode_input(schema: Schema, x: Any, parameter: str, check_units: bool) -> x
             message += ". Convert a table of stations with table.to_xarray().set_coords([LAT, LON])[VALUE]"
         raise TypeError(message)
     name = schema.first_variable
-    expected_units = schema.get_units(name) if check_units and not schema.is_stacked else None
-    return xr.DataArray(_decode_in_units(x.variable, expected_units, name), normalize_coords(x).coords, name=x.name)
+    expected_attrs = schema.variables[name] if check_units and not schema.is_stacked else {}
+    return xr.DataArray(_decode_in_units(x.variable, expected_attrs, name), normalize_coords(x).coords, name=x.name)
 
 
 def label_series(series: pd.Series, data: xr.DataArray | xr.Dataset, dims: Dims) -> Any:
@@ -71,6 +75,8 @@ def label_series(series: pd.Series, data: xr.DataArray | xr.Dataset, dims: Dims)
     if series.index.nlevels > 1 and set(series.index.names) <= set(dims):
         return xr.DataArray.from_series(series)
     for dim in dims:
+        if dim in data.xindexes:
+            series = series.set_axis(match_level_order(series.index, data.get_index(dim)))
         has_labels = len(dims) == 1 and dim in data.xindexes and data.get_index(dim).isin(series.index).all()
         if series.index.name == dim or has_labels:
             return xr.DataArray(series.to_numpy(), {dim: series.index.to_flat_index().rename(dim)}, (dim,))
@@ -161,3 +167,22 @@ def broadcast_by_label(
         )
     array, _ = _align_with_grid(grid, sizes, array)
     return broadcast_values(array.variable.set_dims(dict(sizes)).values, tuple(sizes.values()), parameter)
+
+
+def extend_to_grid(schema: Schema, weights: Any) -> Any:
+    """Return the weights of a region with NaN at the model's other labels. A scalar coordinate selects its label."""
+    weights = weights.expand_dims([dim for dim in schema.dims if dim in weights.coords and not weights[dim].dims])
+    for dim, size in schema.dim_sizes.items():
+        if dim not in weights.xindexes or dim not in schema.grid.xindexes or weights.sizes[dim] >= size:
+            continue
+        require_same_grid_units(schema.grid, weights)
+        labels = weights.get_index(dim)
+        require_unique(labels, f"dim {dim!r} of weights")
+        indices = match_coordinate_labels(labels, schema.grid.get_index(dim), schema.grid[dim])
+        if (indices < 0).any():
+            raise ValueError(
+                f"weights has the label {format_label(labels[indices.argmin()])} along {dim!r}, which the model lacks"
+            )
+        coords = [name for name, coord in weights.coords.items() if dim in coord.dims]
+        weights = weights.drop_vars(coords).assign_coords({dim: indices}).reindex({dim: np.arange(size)}).drop_vars(dim)
+    return weights

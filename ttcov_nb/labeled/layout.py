@@ -24,6 +24,7 @@ from .inputs import (
     align_input,
     broadcast_by_label,
     decode_input,
+    extend_to_grid,
     find_variable_indices,
     get_batch,
     label_series,
@@ -32,7 +33,7 @@ from .outputs import get_output_attrs, wrap_like_input, wrap_matrices
 from .points import build_interpolation_operator, read_points
 from .sample_options import read_labeled_option
 from .schema import Labeled, Schema
-from .stacking import VARIABLE, Dims, make_unique_name
+from .stacking import VARIABLE, Dims, format_names, make_unique_name
 
 
 class LabeledLayout(Schema):
@@ -73,6 +74,31 @@ class LabeledLayout(Schema):
         if np.isscalar(values) or (isinstance(values, np.ndarray) and not values.ndim):
             return super().broadcast_to_cells(values, name)
         return broadcast_by_label(self, values, self.grid, self.dim_sizes, name).reshape(self.shape)
+
+    def is_index_weights(self, point: Any) -> bool:
+        """A point may be a Dataset too, of one scalar label for each dim."""
+        return isinstance(point, xr.DataArray) or (
+            isinstance(point, xr.Dataset) and not set(point.data_vars) <= set(self.dims)
+        )
+
+    def read_index_weights(self, weights: Any) -> tuple[Array, Batch]:
+        if isinstance(weights, Mapping) and self.is_dataset:
+            weights = xr.Dataset(weights)
+            if not set(weights.data_vars) & set(self.variables):
+                raise ValueError(f"weights has none of the model's variables {format_names(self.variables)}")
+            absent = {name: 0.0 for name in self.variables if name not in weights.data_vars}
+            weights = weights[[name for name in self.variables if name not in absent]].assign(absent)
+        if not isinstance(weights, Labeled):
+            return self.broadcast_to_cells(weights, "weights")[None], Batch(())
+        weights = extend_to_grid(self, normalize_coords(weights))
+        batch_sizes = {dim: size for dim, size in weights.sizes.items() if dim not in self.dims}
+        coords = {
+            name: coord.variable
+            for name, coord in weights.coords.items()
+            if coord.dims and set(coord.dims) <= set(batch_sizes)
+        }
+        values = broadcast_by_label(self, weights, self.grid, batch_sizes | self.dim_sizes, "weights")
+        return values.reshape(-1, *self.shape), Batch(tuple(batch_sizes.values()), tuple(batch_sizes), coords)
 
     def read_samples(self, data: Any) -> Any:
         fields, _ = align_fields(self, decode_input(self, data, "data", check_units=True))

@@ -87,3 +87,21 @@ def match_labels(labels: pd.Index, index: pd.Index) -> Array:
     if "f" in kinds and kinds <= set("fiu") and not index.empty:
         return _match_numbers(labels, index)
     return index.get_indexer(labels)
+
+
+def match_level_order(labels: pd.Index, index: pd.Index) -> pd.Index:
+    """Return ``labels`` with its levels in the order of their names in ``index``. Unnamed levels match by position.
+
+    `pandas.MultiIndex.equals` ignores the names, so two levels with equal values would be taken for each other.
+    """
+    if labels.nlevels == 1 or labels.nlevels != index.nlevels or labels.names == index.names:
+        return labels
+    if len(set(labels.names)) == labels.nlevels and set(labels.names) == set(index.names):
+        return pd.MultiIndex.from_arrays(
+            [get_levels(labels)[labels.names.index(name)] for name in index.names], names=index.names
+        )
+    if any(
+        name is not None and name != other and name in index.names for name, other in zip(labels.names, index.names)
+    ):
+        raise ValueError(f"the levels {list(labels.names)} do not match the data's {list(index.names)}. Rename them")
+    return labels

@@ -1,6 +1,6 @@
 """Masking of the missing values that `xarray.decode_cf` leaves: default fill values and values out of range."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ RANGE_ATTRIBUTES = ("valid_range", "valid_min", "valid_max")
 # Missing-value flags take few distinct values. If both limits are exceeded, the range does not describe the data.
 _MAX_OUT_OF_RANGE_FRACTION = 0.05
 _MAX_FLAG_COUNT = 20
+_MAX_TAIL_STEP = 0.1  # A value is adjacent to the valid ones within this fraction of their range.
 _FLOAT32_RTOL = 2e-7  # Attributes and data may differ in precision.
 
 
@@ -102,21 +103,44 @@ def _infer_range_units(variable: xr.Variable, finite_limits: list[Any]) -> _Rang
     return _RangeUnits.UNKNOWN
 
 
-def _summarize_out_of_range(values: Array, valid_range: _Interval) -> tuple[int, Array]:
-    """Return the number of values outside the range, and up to ``_MAX_FLAG_COUNT + 1`` distinct ones."""
-    outside = values[(values < valid_range.lower) | (values > valid_range.upper)]
-    return outside.size, np.unique(np.asarray(outside))[: _MAX_FLAG_COUNT + 1]
+class _RangeSummary(NamedTuple):
+    outside_count: int
+    nearest_values: Array  # the distinct outside values that are nearest to each limit
+    nearest_counts: Array
+    inside: _Interval  # the extremes of the other values
 
 
-def _check_range(data: Any, valid_range: _Interval, range_units: _RangeUnits) -> None:
+def _summarize_out_of_range(values: Array, valid_range: _Interval) -> _RangeSummary:
+    is_outside = (values < valid_range.lower) | (values > valid_range.upper)
+    distinct, counts = np.unique(np.asarray(values[is_outside]), return_counts=True)
+    first_above = np.searchsorted(distinct, valid_range.upper)
+    nearest = slice(max(first_above - _MAX_FLAG_COUNT - 1, 0), first_above + _MAX_FLAG_COUNT + 1)
+    minimum = np.fmin.reduce(values, None, float, initial=np.inf, where=~is_outside)
+    maximum = np.fmax.reduce(values, None, float, initial=-np.inf, where=~is_outside)
+    return _RangeSummary(int(counts.sum()), distinct[nearest], counts[nearest], _Interval(minimum, maximum))
+
+
+def _continues_data(summaries: Sequence[_RangeSummary]) -> bool:
+    """Return whether the outside values continue the tails of the others. Flags are few, and repeat or lie far away."""
+    minimum = min(summary.inside.lower for summary in summaries)
+    maximum = max(summary.inside.upper for summary in summaries)
+    margin = _MAX_TAIL_STEP * (maximum - minimum)
+    values = np.concatenate([summary.nearest_values for summary in summaries])
+    counts = np.concatenate([summary.nearest_counts for summary in summaries])
+    is_adjacent = (values > minimum - margin) & (values < maximum + margin)
+    return len(np.unique(values[is_adjacent])) > min(counts[is_adjacent].sum() / 2, _MAX_FLAG_COUNT)
+
+
+def _check_range(variable: xr.Variable, valid_range: _Interval, range_units: _RangeUnits) -> None:
     """Raise a ValueError unless the values outside the range can be masked. The result is independent of chunks."""
+    data = variable.data
     if is_dask_array(data):
         summarize = dask.delayed(_summarize_out_of_range)
         summaries = dask.compute(*(summarize(chunk, valid_range) for chunk in data.to_delayed().flat))
     else:
         summaries = [_summarize_out_of_range(data, valid_range)]
-    outside_count = sum(count for count, _ in summaries)
-    distinct_count = len(np.unique(np.concatenate([distinct for _, distinct in summaries])))
+    outside_count = sum(summary.outside_count for summary in summaries)
+    distinct_count = len(np.unique(np.concatenate([summary.nearest_values for summary in summaries])))
     problem = (
         f"{outside_count:,} of {data.size:,} values lie outside the data's valid range, "
         f"{valid_range.lower:.6g} to {valid_range.upper:.6g}"
@@ -129,6 +153,9 @@ def _check_range(data: Any, valid_range: _Interval, range_units: _RangeUnits) ->
         raise ValueError(f"{problem}, which may be in packed units: the data has no encoding to tell. {remedy}")
     if outside_count > _MAX_OUT_OF_RANGE_FRACTION * data.size and distinct_count > _MAX_FLAG_COUNT:
         raise ValueError(f"{problem}. {remedy}")
+    is_one_file = variable.encoding.get("original_shape") == variable.shape
+    if not is_one_file and _continues_data(summaries):
+        raise ValueError(f"{problem}, and look like data. Combined files keep the first one's range. {remedy}")
 
 
 def get_valid_range(variable: xr.Variable, is_widened: bool) -> tuple[_Interval, _RangeUnits]:
@@ -168,7 +195,7 @@ def mask_missing_values(variable: xr.Variable) -> Any:
     data = variable.data
     valid_range, range_units = get_valid_range(variable, is_widened=True)
     if valid_range != _UNBOUNDED:
-        _check_range(data, valid_range, range_units)
+        _check_range(variable, valid_range, range_units)
     fill_interval = _get_fill_interval(variable.encoding)
     if not is_dask_array(data):
         return _mask_array(data, valid_range, fill_interval)

@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from .inputs import label_series
+from .matching import match_level_order
 from .schema import Labeled
 from .stacking import Dims, format_names
 
@@ -58,12 +59,11 @@ def read_table_option(table: pd.DataFrame, name: str, values: Any) -> Any:
 
 def _find_sample_indices(option_labels: pd.Index, sample_labels: pd.Index, name: str) -> Any:
     """Return the index in ``option_labels`` of each sample's label."""
+    option_labels = match_level_order(option_labels, sample_labels)
     if option_labels.equals(sample_labels):
         return slice(None)
     if not option_labels.is_unique:
         raise ValueError(f"{name} has duplicate labels, in another order than the samples. Pass a plain array")
-    if option_labels.nlevels > 1 and set(option_labels.names) == set(sample_labels.names) - {None}:
-        option_labels = option_labels.reorder_levels(sample_labels.names)
     indices = option_labels.to_flat_index().get_indexer(sample_labels.to_flat_index())
     if (indices < 0).any():
         raise ValueError(

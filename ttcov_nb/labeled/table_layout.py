@@ -13,6 +13,7 @@ from scipy.sparse import eye_array
 from scipy.sparse.linalg import aslinearoperator
 
 from ..decomposition.train import TensorTrain
+from ..linalg.elementwise import to_double
 from ..runtime import Array
 from .array_layout import Batch, Layout, ObservedData, Quantity, expand_to_three_modes
 from .arrays import broadcast_values, check_finite_or_nan, check_operator, resolve_noise, to_numeric_array
@@ -208,6 +209,18 @@ class TableLayout(Layout):
             )
         return super().broadcast_to_cells(self._read_complete_fields(values, name), name)
 
+    def is_index_weights(self, point: Any) -> bool:
+        return isinstance(point, pd.DataFrame | pd.Series)
+
+    def read_index_weights(self, weights: Any) -> tuple[Array, Batch]:
+        """A DataFrame has one index in each row."""
+        if isinstance(weights, Mapping):
+            weights = pd.Series(weights)
+        if not isinstance(weights, pd.DataFrame | pd.Series):
+            return self.broadcast_to_cells(weights, "weights")[None], Batch(())
+        fields, _ = self._read_fields(weights, "weights")
+        return to_double(fields).reshape(-1, *self.shape), _get_batch(weights)
+
     def read_samples(self, data: Any) -> Any:
         fields, _ = self._read_fields(data, "data")
         return fields.reshape(-1, *self.shape)
@@ -309,6 +322,8 @@ class TableLayout(Layout):
     def locate_cell(self, point: Any, method: str | None = None) -> int:
         """``point`` is a column label, or a mapping by level."""
         if len(self.grid_layout.dims) == 1 and not isinstance(point, Mapping):
+            is_wrapped = isinstance(point, tuple) and len(point) == 1 and point not in self._columns
+            point = point[0] if is_wrapped else point  # A MultiIndex of one level has such labels.
             point = {self.grid_layout.dims[0]: point}
         return self.grid_layout.locate_cell(point, method)
 

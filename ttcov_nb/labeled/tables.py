@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..runtime import Array
 from .arrays import NUMERIC_KINDS
-from .matching import format_label, match_labels, require_unique
+from .matching import format_label, match_labels, match_level_order, require_unique
 
 _LONG_TABLE_HINT = (
     "A table needs one row per sample and one column per cell. Convert a long table with "
@@ -89,6 +89,7 @@ def match_table_labels(labels: pd.Index, index: pd.Index, name: str, index_descr
 
     Levels are matched by name if both have the same names, and otherwise by position.
     """
+    labels = match_level_order(labels, index)
     if labels.equals(index) and labels.names == index.names:
         return np.arange(len(index))
     require_unique(labels, name)

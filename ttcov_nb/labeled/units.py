@@ -1,26 +1,42 @@
 """Comparison, conversion and derivation of CF ``units`` attributes."""
 
 import re
+from collections.abc import Mapping
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 lazy import pint
 
 _DIMENSIONLESS = ("", "1")
+_TEMPERATURE = re.compile(
+    r"(?<![^\W\d])(?:(?:deg(?:ree)?s?[ _]?|° ?)([CKF]|celsius|kelvin|fahrenheit)|(celsius|kelvins?|fahrenheit))"
+    r"(?![^\W\d])",
+    re.IGNORECASE,
+)
+_TEMPERATURE_NAMES = {"C": "degC", "K": "kelvin", "F": "degF"}
+_DIRECTION = re.compile(r"\bdegrees?_?(?:north|east|N|E)\b")
+
+
+def _translate_udunits(units: str) -> str:
+    """Rewrite the UDUNITS spellings that pint would refuse or misread, such as "m.s-1" and "deg C"."""
+    units = _TEMPERATURE.sub(lambda match: _TEMPERATURE_NAMES[(match[1] or match[2])[0].upper()], units)
+    units = _DIRECTION.sub("degree", units)
+    units = re.sub(r"\b[A-Z][A-Za-z]{3,}\b", _lower_unit_name, units)
+    units = re.sub(r"(?<=[^\W_)])[.·](?=[^\W\d])", " ", units)
+    return re.sub(r"(?<![\d.][eE])(?<=[^\W\d_]|\))(-?\d+)\b", r"**\1", units)
+
+
+def _lower_unit_name(match: re.Match[str]) -> str:
+    """UDUNITS ignores the case of names, such as "Pascal", and keeps that of symbols, such as "GtC"."""
+    return match[0] if match[0] in _load_registry() else match[0].lower()
 
 
 @cache
 def _load_registry() -> Any:
-    """Return cf_xarray's pint registry, which parses UDUNITS strings such as "m s-1".
-
-    Importing it replaces pint's application registry. That is undone, because the user's existing quantities could
-    not be combined with those of another registry.
-    """
-    application_registry = pint.get_application_registry().get()
-    registry = import_module("cf_xarray.units").units
-    pint.set_application_registry(application_registry)
+    """Return a private pint registry. Importing cf_xarray's would replace the user's application registry."""
+    registry: Any = pint.UnitRegistry()
+    registry.define("practical_salinity_unit = [] = psu = PSU")
     return registry
 
 
@@ -29,13 +45,15 @@ def _parse_units(units: str) -> Any:
     """Return the pint unit, or None for text that pint cannot parse, such as "dBZ"."""
     registry = _load_registry()
     try:
-        return registry.Unit(units)
+        return registry.Unit(_translate_udunits(units))
     except Exception:  # pint's parser also lets tokenizer, assertion and arithmetic errors through.
         return None
 
 
-def are_equivalent(first: str, second: str) -> bool:
+def are_equivalent(first: str, second: str, is_difference: bool = False) -> bool:
     """Return whether converting between two units changes no value, as for "K" and "kelvin"."""
+    if is_difference:
+        first, second = (get_difference_attrs(units)["units"] for units in (first, second))
     if first == second:
         return True
     first_unit = _parse_units(first)
@@ -50,15 +68,24 @@ def are_equivalent(first: str, second: str) -> bool:
     return np.allclose(converted, values, rtol=1e-12, atol=0)
 
 
-def convert_quantity(quantity: Any, units: str, name: str) -> Any:
+def convert_quantity(quantity: Any, units: str, name: str, is_difference: bool = False) -> Any:
     """Convert a pint quantity of any registry to CF ``units``. ``name`` is for error messages."""
-    unit = _parse_units(units)
+    unit = _parse_units(get_difference_attrs(units)["units"] if is_difference else units)
     try:
-        return quantity.to(units if unit is None else f"{unit:D}")
+        source = quantity - type(quantity)(0, quantity.units) if is_difference else quantity
+        return source.to(units if unit is None else f"{unit:D}")
     except (TypeError, AttributeError, ValueError) as error:
         raise ValueError(
             f"{name} is in '{quantity.units}', and cannot be converted to the model's {units!r}"
         ) from error
+
+
+def is_temperature_difference(*attribute_sets: Mapping[Any, Any]) -> bool:
+    """Return whether any ``units_metadata`` declares differences, which convert without an offset (CF 3.1.2)."""
+    kinds = {"".join(str(attrs.get("units_metadata")).split()) for attrs in attribute_sets}
+    if {"temperature:difference", "temperature:on_scale"} <= kinds:
+        raise ValueError("units_metadata differs: only one of the data and the model holds temperature differences")
+    return "temperature:difference" in kinds
 
 
 def _parenthesize(units: str) -> str:

@@ -58,7 +58,8 @@ class FillViews:
         observed, filled, std = (np.asarray(field[time_index]).real[self._cells] for field in self._fields)
         label = self.grid.get_units(view.cell) or ""
         shown = np.ma.masked_invalid(view.take_slice(filled))
-        scale = ColorScale(SEQUENTIAL_COLORMAP, *np.ma.filled([shown.min(), shown.max()], 0), label)
+        minimum, maximum = (shown.min(), shown.max()) if shown.count() else (0, 1)
+        scale = ColorScale(SEQUENTIAL_COLORMAP, minimum, maximum, label)
         std_scale = ColorScale("magma", 0, float(np.nanmax(view.take_slice(std), initial=0)) or 1.0, label)
         time = format_label(self.labels[time_index])
         return [

@@ -29,7 +29,10 @@ class _Libraries(NamedTuple):
 def _find_libraries() -> _Libraries:
     libraries = _Libraries([], [])
     for library in ThreadpoolController().select(user_api="blas").lib_controllers:
-        if library.internal_api == "mkl" or getattr(library, "threading_layer", None) == "openmp":
+        threading_layer = getattr(library, "threading_layer", None)
+        if threading_layer in ("disabled", "sequential"):  # Its count of 1 says nothing about the user's limit.
+            continue
+        if library.internal_api == "mkl" or threading_layer == "openmp":
             libraries.thread_local.append(library)
         else:
             libraries.process_wide.append(library)

@@ -1,6 +1,7 @@
 """Reject a computation that exceeds the available memory, before allocating for it."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -69,6 +70,12 @@ def _iterate_cgroup_headroom(root: Path) -> Iterator[int]:
                     yield int(limit) - _read_cgroup_usage(directory, interface)
 
 
+def _read_slurm_bytes(name: str) -> int:
+    """Return a Slurm memory variable, in megabytes unless it has a suffix; 0 if it is unset or no size."""
+    match = re.fullmatch(r"(\d+(?:\.\d*)?)([KMGT]?)B?", os.environ.get(name, "").strip().upper())
+    return int(float(match[1]) * 1024 ** ("KMGT".index(match[2] or "M") + 1)) if match else 0
+
+
 def _iterate_process_headroom() -> Iterator[int]:
     """Yield the bytes left under ``ulimit -v``, ``-d`` and ``-m``, and under a Slurm job's memory request."""
     process = psutil.Process()
@@ -79,11 +86,11 @@ def _iterate_process_headroom() -> Iterator[int]:
             if soft_limit != psutil.RLIM_INFINITY:
                 yield soft_limit - getattr(usage, usage_field)
 
-    megabytes_per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0))
-    cpu_count = int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
-    megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", megabytes_per_cpu * cpu_count))
-    if megabytes > 0:
-        yield megabytes * 2**20 - usage.rss
+    cpu_count = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    cpu_bytes = _read_slurm_bytes("SLURM_MEM_PER_CPU") * (int(cpu_count) if cpu_count.isdecimal() else 0)
+    job_bytes = _read_slurm_bytes("SLURM_MEM_PER_NODE") or cpu_bytes
+    if job_bytes:
+        yield job_bytes - usage.rss
 
 
 def get_available_memory(root: Path = Path("/")) -> int:

@@ -1,5 +1,6 @@
 """A progress bar that appears after a delay, on a terminal or in a notebook, and is erased when the work ends."""
 
+import shutil
 import sys
 import threading
 import time
@@ -10,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 lazy import IPython.display
-lazy import tqdm
 
 _REDRAW_INTERVAL_SECONDS = 0.5
 _BAR_WIDTH = 20
@@ -20,13 +20,18 @@ class _TerminalDisplay:
     """One line of ``sys.stderr``, if that is a terminal."""
 
     def __init__(self) -> None:
-        self._line = tqdm.tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True, disable=None)
+        self._stream = sys.stderr
+        self._length = 0
 
     def write(self, text: str) -> None:
-        self._line.set_description_str(text)
+        if self._stream.isatty():
+            text = text[: shutil.get_terminal_size().columns - 1]
+            print(f"\r{text:<{self._length}}", end="", file=self._stream, flush=True)
+            self._length = len(text)
 
     def erase(self) -> None:
-        self._line.close()
+        self.write("")
+        self.write("")  # This returns the cursor.
 
 
 class _NotebookDisplay:
@@ -76,7 +81,8 @@ class _ProgressBar:
 
 
 def _format_progress(stage: str, fraction: float | None, elapsed_seconds: float) -> str:
-    elapsed = tqdm.tqdm.format_interval(elapsed_seconds)
+    minutes, seconds = divmod(int(elapsed_seconds), 60)
+    elapsed = f"{minutes:02}:{seconds:02}"
     if fraction is None:
         return f"{stage} {elapsed}"
     filled = "#" * round(fraction * _BAR_WIDTH)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...config import Config
-from ...covariance.terms import BoxIndices, Term
+from ...covariance.terms import BoxIndices, Term, take_cells
 from ...covariance.whitening import Whitening
 from ...data.samples import Samples
 from ...data.statistics import CellStatistics, SampleMetadata
@@ -159,10 +159,9 @@ def fit_fold(whole: TrainingData, samples: Samples, metadata: SampleMetadata, is
 
 def create_box(fold: Fold, indices: BoxIndices, terms: Sequence[Term], whitening: Whitening, config: Config) -> Box:
     """The ``terms`` on a box, with as many of its held-out samples as the cost of their gaps allows."""
-    mesh = np.ix_(*indices)
-    is_scored = fold.is_scored[:, *mesh].reshape(len(fold.test), -1)
+    is_scored = take_cells(fold.is_scored, indices).reshape(len(fold.test), -1)
     box_cells = np.flatnonzero(is_scored.any(axis=0))
-    cells = np.ravel_multi_index(mesh, fold.test.shape[1:]).ravel()[box_cells]
+    cells = np.ravel_multi_index(np.ix_(*indices), fold.test.shape[1:]).ravel()[box_cells]
     test = np.where(is_scored[:, box_cells], fold.test.reshape(len(fold.test), -1)[:, cells], np.nan)
     gap_counts = np.sum(np.isnan(test), axis=1)
     rows = np.random.default_rng(0).permutation(np.flatnonzero(gap_counts < len(cells)))
