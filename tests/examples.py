@@ -148,3 +148,23 @@ def record_calls():
         yield names
     finally:
         threading.setprofile_all_threads(None)
+
+
+def make_station_record(n, station_count, autocorrelation=0.0, seed=0, correlation_length=0.7):
+    """Series of unit variance, with an exponential correlation in space, that are AR(1) in time."""
+    rng = np.random.default_rng(seed)
+    points = rng.random((station_count, 2))
+    correlation = np.exp(-np.linalg.norm(points[:, None] - points, axis=-1) / correlation_length)
+    return add_persistence(rng.multivariate_normal(np.zeros(station_count), correlation, n), autocorrelation)
+
+
+def add_persistence(X, autocorrelation):
+    """Make independent zero-mean samples AR(1) in time, with the same covariance."""
+    record = X.copy()
+    for index in range(1, len(record)):
+        record[index] = autocorrelation * record[index - 1] + (1 - autocorrelation**2) ** 0.5 * X[index]
+    return record
+
+
+def compute_rms(values):
+    return float(np.sqrt(np.mean(np.abs(values) ** 2)))

@@ -57,7 +57,7 @@ def test_select_solver(shape, row_count, gap_fraction, task, expected):
     state = make_state(shape)
     masks = np.random.default_rng(0).random((row_count, len(state.support))) >= gap_fraction
     patterns = ObservationPatterns.from_masks(state.support, masks)
-    plan = select_solver(state, patterns, task, np.bincount(patterns.row_patterns), 1e-10)
+    plan = select_solver(state, patterns, task, np.bincount(patterns.row_patterns))
     assert set(plan.methods) == {expected}
 
 
@@ -65,7 +65,7 @@ def test_dense_matrix_is_not_formed_for_the_few_patterns_that_would_index_it():
     state = make_state((18, 1, 150))
     gap_fractions = np.array([0.1] * 10 + [0.95])[:, None]
     masks = np.random.default_rng(0).random((11, len(state.support))) >= gap_fractions
-    plan = select_solver(state, ObservationPatterns.from_masks(state.support, masks), Task.SOLVE, np.full(11, 2), 0.02)
+    plan = select_solver(state, ObservationPatterns.from_masks(state.support, masks), Task.SOLVE, np.full(11, 2))
     assert list(plan.methods) == [Method.MATRIX_FREE] * 10 + [Method.DENSE]
     assert not plan.forms_dense_matrix
 
@@ -190,7 +190,7 @@ def test_masked_separable_fit_has_an_exact_logdet_above_the_dense_limit():
 
 def test_failed_iteration_is_replaced_by_a_factorization():
     X = make_smooth_fields(30, (2, 15, 20))
-    config = Config(expected_iterations=1, max_iterations=2)
+    config = Config(max_entries_per_value=1, fallback_iterations=2, max_iterations=2)
     model = fit_with_config(X, config, (1, 1))
     deviations = (X[0] - model.mean).ravel()
     expected = deviations @ np.linalg.solve(model.to_dense(), deviations)

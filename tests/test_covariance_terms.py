@@ -31,7 +31,6 @@ class MinimalTerm(Term):
     """Implements only the abstract methods, as the terms of old file formats do."""
 
     term: Term
-    flops = 1.0
 
     def matvec(self, x):
         return self.term.matvec(x)

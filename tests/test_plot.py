@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import ttcov_nb as tt
 from ttcov_nb.plot.ranks import create_rank_plots
 from ttcov_nb.plot.trust import format_outliers
-from ttcov_nb.plot.verdict import HeldOutDistances, judge_calibration
+from ttcov_nb.plot.verdict import HeldOutDistances, check_calibration
 
 X = make_smooth_fields(40, (3, 4, 5))
 FIELDS = make_dataset(np.where(np.arange(20).reshape(4, 5) < 3, np.nan, X))
@@ -149,7 +149,7 @@ def test_outlier_text_separates_count_from_indices():
 )
 def test_each_check_can_fail(coverage, mean_distance, count_above, expected_prefix, expected_passed):
     distances = HeldOutDistances(np.where(np.arange(100) < count_above, 1.3, 1.0), 0.8, 1.2)
-    verdict = judge_calibration(coverage, mean_distance, distances)
+    verdict = check_calibration(coverage, mean_distance, distances)
     assert verdict.text.startswith(expected_prefix)
     assert verdict.passed is expected_passed
     assert f"{count_above}% of distances are above" in verdict.text

@@ -96,7 +96,7 @@ class Accessor:
         return FillResult(Record.from_samples(self._data, prepared), transform, seed, progress)
 
     def explore(self, dims: Sequence[Names], sample_dim: Names = None, **options: Any) -> Any:
-        """Open a notebook widget for choosing ranks and judging the fit. It takes the options of `fit`.
+        """Open a notebook widget to choose ranks, check the fit and view the fill. It takes the options of `fit`.
 
         Returns
         -------

@@ -78,6 +78,7 @@ class Model:
         self.__setattr__(name, None)
 
     def __reduce__(self) -> tuple[type, tuple[Estimate, Layout, Config]]:
+        self._estimate.report.spectra.get()  # They are cheap, and would be lost.
         return Model, (self._estimate, self._layout, self._config)
 
     def __repr__(self) -> str:

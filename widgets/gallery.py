@@ -1,7 +1,9 @@
-"""A widget that shows drawings as PNG images and reports clicks on them."""
+"""A widget that shows drawings as PNG images, saves them, and reports clicks on them."""
 
+from base64 import b64encode
 from collections.abc import Callable, Sequence
 from io import BytesIO
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from ttcov_nb.plot.style import AXES_SIZE_INCHES, Drawing
 from ttcov_nb.runtime import Array
 
 DPI = 100
+PRINT_DPI = 300
 
 
 def create_figure(drawing: Drawing) -> Figure:
@@ -49,8 +52,9 @@ class Gallery(anywidget.AnyWidget):
     _css = Path(__file__).with_name("explorer.css")
     images = traitlets.List(traitlets.Bytes()).tag(sync=True)
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__()
+        self._name = name
         self.axes: list[Axes] = []
         self._drawings: Sequence[Drawing] = []
         self._click_callback: Callable[[Axes, Array], None] | None = None
@@ -64,6 +68,14 @@ class Gallery(anywidget.AnyWidget):
         self.images = [encode_png(figure) for figure in figures]
         self.axes = [figure.axes[0] for figure in figures]
         self._drawings = drawings
+
+    def save(self, path: str | PathLike[str] | BytesIO, index: int = 0) -> None:
+        """Write image ``index`` at 300 dots per inch, in the format of the file's extension, such as .png or .pdf."""
+        create_figure(self._drawings[index]).savefig(path, dpi=PRINT_DPI, bbox_inches="tight")
+
+    def format_images(self) -> str:
+        """The images as static HTML."""
+        return "".join(f'<img src="data:image/png;base64,{b64encode(image).decode()}">' for image in self.images)
 
     def on_click(self, callback: Callable[[Axes, Array], None]) -> None:
         """Call ``callback(ax, pixel)`` for each click inside a plot, with the click's display coordinates."""
@@ -81,7 +93,12 @@ class Gallery(anywidget.AnyWidget):
             self._click_callback(ax, pixel)
 
     def _handle_message(self, widget: Any, content: dict[str, Any], buffers: list[bytes]) -> None:
-        self.click(content["index"], content["x"], content["y"])
+        if "x" in content:
+            self.click(content["index"], content["x"], content["y"])
+        elif content["index"] < len(self.axes):
+            buffer = BytesIO()
+            self.save(buffer, content["index"])
+            self.send({"name": f"{self._name.lower()}_{content['index'] + 1}.png"}, [buffer.getvalue()])
 
     def close(self) -> None:
         """Close the widget, and release its figures."""

@@ -5,6 +5,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ttcov_nb.diagnostics.summary import format_html
 from ttcov_nb.eofs import EOFs
 from ttcov_nb.linalg.krylov import ConvergenceError
@@ -42,6 +44,7 @@ class FitPanels:
         self._model = result.model
         self._data = data
         self._distances: verdict.HeldOutDistances | None = None
+        self._gap_coverage = np.nan
         self._measures: dict[str, str] | None = None
 
     @cached_property
@@ -70,12 +73,13 @@ class FitPanels:
     def can_cross_check(self, name: str) -> bool:
         """Whether the panel ``name`` has content that `cross_check` has yet to compute."""
         if name == "Trust":
-            return self._model.diagnostics.method == "regularized" and self._distances is None
+            return not np.isnan(self._model.diagnostics.held_out_coverage) and self._distances is None
         return name == "Summary" and self._measures is None
 
     def cross_check(self, name: str) -> None:
         """Compute the content of the panel ``name`` that takes refits."""
         if name == "Trust":
+            self._gap_coverage = verdict.measure_gap_coverage(self._grid, self._result.sample)
             self._distances = verdict.compute_held_out_distances(self._grid)
         elif name == "Summary":
             self._measures = self._compute_measures()
@@ -104,13 +108,15 @@ class FitPanels:
         raise ValueError(f"name must be one of {PANELS}, got {name!r}")
 
     def _create_trust_content(self) -> PanelContent:
-        text, passed = verdict.check_calibration(self._grid, self._distances)
+        text, passed = verdict.check_fit(self._grid, self._distances, self._gap_coverage)
         html = f"<b>{format_paragraph(text, _VERDICT_STYLES[passed])}</b>"
         outliers = self._model.diagnostics.outliers
         if len(outliers):
             html += format_paragraph(f"{trust.format_outliers(outliers)}. The sample statistics omit outliers.", "hint")
         if self.can_cross_check("Trust"):
-            html += format_paragraph("Press Cross-check for the held-out distances, which take refits.", "hint")
+            html += format_paragraph(
+                "Press Cross-check to test the whole grid and large gaps, which takes refits.", "hint"
+            )
         if self._distances is None:
             return PanelContent(html, self._trust_plots)
         return PanelContent(html, [*self._trust_plots, trust.create_distance_plot(self._grid, self._distances)])
@@ -129,7 +135,8 @@ class FitPanels:
             hint = "Move J and K to score another pair."
         else:
             hint = f"method={method!r} scores only the pair that Best ranks selects."
-        hint += " Scores come from held-out samples, and higher is better. The colors are a quick estimate."
+        hint += " Scores come from held-out samples, and higher is better. The colors are a quick estimate. "
+        hint += result.describe_search_limit()
         drawings = ranks.create_rank_plots(result.screen, result.scores, self._model.ranks)
         return PanelContent(format_paragraph(hint, "hint"), drawings)
 

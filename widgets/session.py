@@ -4,9 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from ttcov_nb.config import DEFAULT_CONFIG
+from ttcov_nb.data.samples import Samples
+from ttcov_nb.decomposition.rank_rules import select_best_truncation
 from ttcov_nb.estimation.metadata import create_metadata
+from ttcov_nb.estimation.splitting import split_folds
+from ttcov_nb.filling.result import FillResult
 from ttcov_nb.fitter import Fitter
-from ttcov_nb.labeled.prepare import prepare_samples
+from ttcov_nb.labeled.prepare import PreparedSamples, prepare_samples
+from ttcov_nb.labeled.record import Record
+from ttcov_nb.labeled.schema import Schema
 from ttcov_nb.model import Model
 from ttcov_nb.plot.grid import Grid
 from ttcov_nb.plot.sample_statistics import SampleStatistics
@@ -48,6 +57,16 @@ class FitResult:
     screen: Array | None
     scores: Mapping[Ranks, float]
 
+    def describe_search_limit(self) -> str:
+        """A sentence if the search's best estimate lies at ranks that it could not exceed, and otherwise nothing."""
+        if self.screen is None or self.screen.size < 2:
+            return ""
+        limits = np.array(self.screen.shape)
+        p, _, r = self.model._layout.shape
+        if not np.any((select_best_truncation(self.screen) == limits) & (limits < (p * p, r * r))):
+            return ""
+        return f"The search ended at its limit, ranks {self.screen.shape}. Higher ones may score better: type them."
+
 
 class FitSession:
     """Fits of one DataArray or Dataset with one order of ``dims``, which share all rank-independent work.
@@ -61,10 +80,15 @@ class FitSession:
         self._values, layout, per_sample_values = prepare_samples(
             data, dims, fixed_options["sample_dim"], fixed_options["variables"], per_sample_options
         )
+        self._data = data
+        self._layout = layout
         self.shape = layout.shape
+        self.sample_count = len(self._values)
+        self.has_one_sample_dim = isinstance(layout, Schema) and len(layout.sample_dims) == 1
         center = fixed_options["center"]
         self._fitter = Fitter(self._values, layout, center, fixed_options["robust"], **per_sample_values)
         self._metadata = create_metadata(len(self._values), bool(center), **per_sample_values)
+        self.can_hold_out = bool(split_folds(np.arange(len(self._values)), self._metadata, DEFAULT_CONFIG))
         self._fit_cache: dict[Any, Any] = {}
         self._statistics_by_outliers: dict[tuple[int, ...], SampleStatistics] = {}
         self._screen_by_method: dict[str, Array] = {}
@@ -91,3 +115,9 @@ class FitSession:
         if method not in UNRANKED_METHODS:
             settings = replace(settings, ranks=model.ranks, penalty=None)
         return FitResult(model, grid, settings, sample, screen, dict(scores))
+
+    def fill(self) -> FillResult:
+        """Fill the record. A dask array is loaded if it fits, since each view of a lazy result would solve again."""
+        samples = Samples.from_array(self._values)
+        values = samples.load().source if samples.is_materializable else self._values
+        return FillResult(Record.from_samples(self._data, PreparedSamples(values, self._layout, {})), None, 0, False)

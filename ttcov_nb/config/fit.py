@@ -232,6 +232,8 @@ class FitSettings:
     max_newton_steps: int = 15
     deviance_tolerance: float = 1.5e-3
     """Newton's method stops when a step would lower the deviance per value by less than this."""
+    max_deviance_loss: float = 0.1
+    """The separable fit is selected if the weighted terms' deviance per value exceeds its own by more than this."""
     min_term_gain: float = 5e-4
     """A term that lowers the deviance per value by less is dropped."""
 

@@ -20,12 +20,20 @@ class SolverSettings:
         The same for Mahalanobis distances, whose relative error is about its square.
     max_iterations
         The number of conjugate-gradient or Lanczos steps after which ConvergenceError is raised.
-    sparse_factor_iterations
-        The number of steps after which a large solve changes its preconditioner to a sparse inverse Cholesky factor.
+    fallback_iterations
+        The number of steps after which a solve changes to a factorization or, if that is too large, its preconditioner
+        to a sparse inverse Cholesky factor.
     singular_nugget
         Conditional means add this fraction of each observed cell's variance to it, if a mode lost rank.
-    expected_iterations
-        The number of steps that `select_solver` assumes, at `solve_rtol`.
+    max_entries_per_value, iteration_overhead_values
+        A matrix is factorized if it has at most this many entries for each value of the fields that an iteration would
+        multiply. The iteration's Python calls count as `iteration_overhead_values` more values.
+    submatrix_overhead_entries
+        Forming a submatrix takes as long as this many more entries. Many submatrices index one dense covariance.
+    max_stacked_gap_count
+        Patterns with up to this many gaps are solved together through the precision, however few cells they observe.
+    max_precision_solves
+        Variances and determinants take this many iterative solves at most, to be exact at that many gaps.
     max_single_precision_error
         Iterations multiply in single precision if its measured relative error in whitened coordinates is below this.
     interpolation_power, interpolation_damping
@@ -62,9 +70,13 @@ class SolverSettings:
     conditioning_rtol: float = 1e-4
     distance_rtol: float = 1e-5
     max_iterations: int = 5000
-    sparse_factor_iterations: int = 500
+    fallback_iterations: int = 500
     singular_nugget: float = 1e-9
-    expected_iterations: int = 100
+    max_entries_per_value: int = 700
+    iteration_overhead_values: int = 1000
+    submatrix_overhead_entries: int = 20_000
+    max_stacked_gap_count: int = 150
+    max_precision_solves: int = 32
     max_single_precision_error: float = 1e-3
     interpolation_power: int = 4
     interpolation_damping: float = 0.01

@@ -55,7 +55,7 @@ class Conditional:
         rtols = default_rtols if rtol is None else np.full(len(self.patterns), rtol)
         row_patterns = self.patterns.row_patterns if row_patterns is None else row_patterns
         observed = self._zero_unobserved(values, row_patterns)
-        plan = self._plan_solve(row_patterns, rtols, Task.MEAN)
+        plan = self._plan(Task.MEAN, row_patterns)
         means = np.zeros((len(values), *self._state.covariance.shape), observed.dtype)
         is_filled = plan.methods[row_patterns] == Method.PRECISION
         if is_filled.any():
@@ -76,14 +76,14 @@ class Conditional:
         rtols = np.full(len(self.patterns), self._state.config.solve_rtol if rtol is None else rtol)
         row_patterns = self.patterns.row_patterns
         observed = self._zero_unobserved(values, row_patterns)
-        return self._solve_rows(observed, row_patterns, self._plan_solve(row_patterns, rtols), rtols)
+        return self._solve_rows(observed, row_patterns, self._plan(Task.SOLVE, row_patterns), rtols)
 
     def compute_distances(self, values: Array) -> Array:
         """``y^H K^-1 y`` for each row, where no pattern has noise."""
         rtols = np.full(len(self.patterns), self._state.config.distance_rtol)
         row_patterns = self.patterns.row_patterns
         observed = self._zero_unobserved(values, row_patterns)
-        plan = self._plan_solve(row_patterns, rtols)
+        plan = self._plan(Task.SOLVE, row_patterns)
         distances = np.zeros(len(values))
         row_methods = plan.methods[row_patterns]
         for pattern, rows in group_rows(row_patterns, row_methods == Method.DENSE):
@@ -125,14 +125,14 @@ class Conditional:
         observed = np.where(self.patterns.masks[row_patterns], values, 0.0)
         return observed.astype(np.result_type(observed, self._state.covariance.dtype), copy=False)
 
-    def _plan(self, task: Task) -> Plan:
+    def _plan(self, task: Task, row_patterns: Array | None = None) -> Plan:
+        """The methods for these rows, or for one row of each pattern."""
+        if self._factorization is not None:
+            return Plan(np.array([Method.DENSE]), False)
         row_counts = np.ones(len(self.patterns), int)
-        return select_solver(self._state, self.patterns, task, row_counts, self._state.config.solve_rtol)
-
-    def _plan_solve(self, row_patterns: Array, rtols: Array, task: Task = Task.SOLVE) -> Plan:
-        row_counts = np.bincount(row_patterns, minlength=len(self.patterns))
-        is_factorized = self._factorization is not None
-        return select_solver(self._state, self.patterns, task, row_counts, rtols, is_factorized)
+        if row_patterns is not None:
+            row_counts = np.bincount(row_patterns, minlength=len(self.patterns))
+        return select_solver(self._state, self.patterns, task, row_counts)
 
     def _get_factorization(self, pattern: int, plan: Plan) -> Factorization:
         refresh_progress()
@@ -169,9 +169,9 @@ class Conditional:
         if len(rows):
             is_factorizable = can_factorize(self._observed_counts[row_patterns[rows]], config).all()
             has_sparse_factor = not is_factorizable and self.patterns.full.operator is None
-            max_iterations = plan.max_iterations
-            if has_sparse_factor:
-                max_iterations = min(max_iterations, config.sparse_factor_iterations)
+            max_iterations = config.max_iterations
+            if is_factorizable or has_sparse_factor:
+                max_iterations = min(max_iterations, config.fallback_iterations)
             is_pending[rows] = False
             try:
                 weights[rows] = self._iterate(observed[rows], row_patterns[rows], rtols, max_iterations, is_sample)
@@ -255,7 +255,7 @@ def compute_logdet(state: SolverState) -> LogDeterminant:
     """The log-determinant of the covariance on its support: exact where it can be factorized, else an estimate."""
     if state.logdet is None:
         patterns = state.support_patterns
-        plan = select_solver(state, patterns, Task.LOGDET, np.ones(1, int), state.config.solve_rtol)
+        plan = select_solver(state, patterns, Task.LOGDET, np.ones(1, int))
         if plan.methods[0] == Method.DENSE:
             state.logdet = LogDeterminant(state.get_factorization().logdet)
         else:

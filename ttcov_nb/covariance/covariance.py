@@ -75,11 +75,6 @@ class Covariance:
     def scales(self) -> Array:
         return self.support * 1.0
 
-    @property
-    def flops(self) -> float:
-        """The cost of one product with a vector."""
-        return sum(term.flops for _, term in self.terms.values())
-
     @cached_property
     def _fused_terms(self) -> list[tuple[float, Term | TaperedSum]]:
         """The weighted terms, with those that have the first tapered term's rows merged into one."""
@@ -243,6 +238,11 @@ class DefiniteCovariance(Covariance):
     """A positive definite covariance. ``whitening`` holds the cells' scales and a separable approximation."""
 
     whitening: Whitening
+
+    @classmethod
+    def from_whitening(cls, whitening: Whitening, support: Array, name: str = "separable") -> DefiniteCovariance:
+        """The Kronecker product of a ``whitening``, as one term of this ``name``."""
+        return cls({name: WeightedTerm(1.0, SeparableTerm(tuple(whitening.roots)))}, support, whitening)
 
     @cached_property
     def scales(self) -> Array:

@@ -17,7 +17,6 @@ from .conditioning import compute_logdet, solve_on_support
 from .covariance import Covariance
 from .definite import create_solver_state
 from .observation import ObservationPatterns
-from .selection import prefers_dense_root
 from .state import SolverState
 
 
@@ -98,7 +97,9 @@ class Gaussian:
         """``count`` draws with mean zero."""
         width = self.root_width
         dense_root = None
-        if prefers_dense_root(self.covariance, width, count, self.config):
+        # A sum of terms has a wide root, and a plain train's root takes iterations.
+        is_root_costly = width > self.support.size or not self.covariance.has_root
+        if is_root_costly and self.support.size <= min(4 * count, self.config.max_dense_size):
             dense_root = compute_root_rows(self.covariance.to_dense())
             width = len(dense_root)
 

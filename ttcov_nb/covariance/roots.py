@@ -4,6 +4,7 @@ With the transform T of `IterativeSystem` and ``A = T C T^H``, the matrix ``G = 
 ``C G^H`` is a root of C.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -36,14 +37,13 @@ def _form_inverse_root(state: SolverState) -> Array:
 
 def _apply_inverse_root(state: SolverState, z: Array) -> Array:
     """``A**-0.5`` times each row. Both methods give the same result."""
-    row_counts = np.array([len(z)])
-    plan = select_solver(state, state.support_patterns, Task.INVERSE_ROOT, row_counts, state.config.solve_rtol)
+    config = state.config
+    plan = select_solver(state, state.support_patterns, Task.INVERSE_ROOT, np.array([len(z)]))
     if plan.methods[0] == Method.MATRIX_FREE:
-        try:
-            return state.get_root_system().apply_whitened_inverse_root(z, plan.max_iterations)
-        except ConvergenceError:
-            if not can_factorize(len(state.support), state.config):
-                raise
+        if not can_factorize(len(state.support), config):
+            return state.get_root_system().apply_whitened_inverse_root(z, config.max_iterations)
+        with suppress(ConvergenceError):
+            return state.get_root_system().apply_whitened_inverse_root(z, config.fallback_iterations)
     if state.dense_inverse_root is None:
         state.dense_inverse_root = _form_inverse_root(state)
     transposed = state.dense_inverse_root.T

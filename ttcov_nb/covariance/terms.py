@@ -80,11 +80,6 @@ class Term(ABC):
     def take(self, labels: BoxIndices) -> Self:
         """The term on the box of cells that these labels span."""
 
-    @property
-    @abstractmethod
-    def flops(self) -> float:
-        """The approximate cost of one product with a vector."""
-
     def tabulate(self, pair_counts: Sequence[float]) -> Self:
         """The same term, with any tables that reading each mode's ``pair_counts`` pairs of labels amortizes."""
         return self
@@ -200,10 +195,6 @@ class DiagonalTerm(PositiveTerm):
     def latent_shape(self) -> tuple[int, ...]:
         return self.variances.shape
 
-    @property
-    def flops(self) -> float:
-        return 20 * self.variances.size
-
     def apply_root(self, z: Array) -> Array:
         return np.sqrt(self.variances) * z
 
@@ -242,10 +233,6 @@ class LowRankTerm(PositiveTerm):
     def latent_shape(self) -> tuple[int, ...]:
         return (len(self.rows),)
 
-    @property
-    def flops(self) -> float:
-        return 4 * self.rows.size
-
     def apply_root(self, z: Array) -> Array:
         return map_row_blocks(lambda block: np.tensordot(block, self.rows, 1), z, 64 * z.shape[1])
 
@@ -279,10 +266,6 @@ class LowRankUpdate(Term):
     gains: Array  # (k,)
     duals: Array | None = None
 
-    @property
-    def flops(self) -> float:
-        return 4 * self.rows.size
-
     def matvec(self, x: Array) -> Array:
         outer = LowRankTerm(self.rows)
         return outer.apply_root(outer.apply_root_adjoint(x) * self.gains)
@@ -311,10 +294,6 @@ class TaperedTerm(PositiveTerm):
     @property
     def latent_shape(self) -> tuple[int, ...]:
         return len(self.rows), *(root.shape[1] for root in self.taper_roots)
-
-    @property
-    def flops(self) -> float:
-        return self.rows.size * (60 + 4 * max(self.latent_shape[1:]))
 
     def _split_rows(self, vector_count: int) -> list[slice]:
         """Ranges of rows whose products with ``vector_count`` vectors fit in the cache."""
@@ -375,10 +354,6 @@ class SeparableTerm(TrainEntriesTerm, PositiveTerm):
     @property
     def latent_shape(self) -> tuple[int, ...]:
         return tuple(root.shape[1] for root in self.roots)
-
-    @property
-    def flops(self) -> float:
-        return 4 * prod(self.latent_shape) * sum(self.latent_shape)
 
     def apply_root(self, z: Array) -> Array:
         return apply_kronecker(self.roots, z if self.spectral_scales is None else z * self.spectral_scales)
@@ -453,10 +428,6 @@ class SquaredTrainTerm(TrainEntriesTerm, PositiveTerm):
     def latent_shape(self) -> tuple[int, ...]:
         return self._train.shape
 
-    @property
-    def flops(self) -> float:
-        return 2 * self._train.flops
-
     def apply_root(self, z: Array) -> Array:
         return self._train.matvec(z)
 
@@ -507,10 +478,6 @@ class ScaledTerm(PositiveTerm):
     def latent_shape(self) -> tuple[int, ...]:
         return self.term.latent_shape
 
-    @property
-    def flops(self) -> float:
-        return self.term.flops
-
     def apply_root(self, z: Array) -> Array:
         return self.term.apply_root(z) * self.scales
 
@@ -547,10 +514,6 @@ class TrainTerm(TrainEntriesTerm):
     """A tensor train, which may be indefinite."""
 
     factors: Matrices
-
-    @property
-    def flops(self) -> float:
-        return TensorTrain(*self.factors).flops
 
     def matvec(self, x: Array) -> Array:
         return TensorTrain(*self.factors).matvec(x)

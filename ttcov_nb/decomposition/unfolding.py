@@ -9,8 +9,8 @@ import numpy as np
 
 from ..config import Config
 from ..kernels.spectral import compute_eigenvectors, compute_largest_eigenvalues
-from ..linalg.block_lanczos import OVERSAMPLING, run_block_lanczos
 from ..linalg.dense import compute_gram, compute_left_svd, orthonormalize
+from ..linalg.eigen import MIN_RESOLVING_STEPS, run_block_lanczos
 from ..runtime import Array
 from ..runtime.lapack import call_lapack
 from ..runtime.threads import map_parallel, split_range
@@ -18,6 +18,8 @@ from .basis import Basis
 
 _EIGENVALUE_BATCH = 32  # Eigenvalues are bisected in whole SIMD batches.
 _MIN_EXTRA_EIGENVALUES = 8
+_OVERSAMPLING = 5  # A Lanczos block has this many more vectors than the rank.
+_LANCZOS_RTOL = 1e-11
 _TASK_VALUES = 2**19
 
 
@@ -70,16 +72,23 @@ class Unfolding:
         """Compute at least ``rank`` singular values. Only the vectors of those above ``min_value`` need be accurate."""
         if self.max_rank <= 1 or self.pieces[0].dtype.kind == "c":
             return self.compute_full_svd()
-        block_count = self.max_rank // (rank + OVERSAMPLING)
-        eigenpairs = None
+        block_size = rank + _OVERSAMPLING
+        block_count = self.max_rank // block_size
         if block_count >= config.lanczos_ratio:
-            eigenpairs = run_block_lanczos(self._apply_gram, self.height, rank, min_value**2, self._is_approximate)
+            apply_gram = self._apply_gram
         elif block_count >= config.gram_lanczos_ratio and self._is_approximate and self.width >= self.height:
-            eigenpairs = run_block_lanczos(lambda rows: rows @ self._gram, self.height, rank, min_value**2, True)
-        if eigenpairs is None:
+            apply_gram = self._apply_stored_gram
+        else:
             return self._compute_gram_svd(rank)
-        eigenvalues, eigenvectors = eigenpairs
-        return _PartialSvd.from_vectors(np.sqrt(eigenvalues), eigenvectors.T)
+
+        # An exact iteration stops at about the cost of the Gram matrix's decomposition.
+        max_steps = MIN_RESOLVING_STEPS if self._is_approximate else max(block_count // 8, 24)
+        eigenvalues, eigenvectors, is_converged = run_block_lanczos(
+            apply_gram, self.height, rank, block_size, _LANCZOS_RTOL, max_steps, min_value**2
+        )
+        if not is_converged and not self._is_approximate:
+            return self._compute_gram_svd(rank)
+        return _PartialSvd.from_vectors(np.sqrt(eigenvalues.clip(0)), eigenvectors.T)
 
     def compute_pinned_value(self) -> float:
         """Compute the norm of the component along ``pinned``."""
@@ -119,6 +128,9 @@ class Unfolding:
         if self.pinned is None:
             return rows
         return rows - np.outer(rows @ self.pinned, self.pinned)
+
+    def _apply_stored_gram(self, rows: Array) -> Array:
+        return rows @ self._gram
 
     def _apply_gram(self, rows: Array) -> Array:
         """Compute ``rows @ M @ M.T`` for this matrix M, without forming its Gram matrix."""

@@ -134,8 +134,14 @@ class Diagnostics:
         ValueError
             If the model was saved or pickled before they were computed.
         """
+        distances = self._estimate.report.held_out_distances
+        if not distances.is_available:
+            raise ValueError(
+                "held_out_distances need the samples, and were not computed before this model was saved or pickled. "
+                "Read model.diagnostics.held_out_distances before saving, or from model.refit(data)"
+            )
         with show_progress(True):
-            return self._estimate.report.held_out_distances.get_values().copy()
+            return distances.get().copy()
 
     @property
     @limit_blas_threads()

@@ -41,29 +41,6 @@ class Spectra(NamedTuple):
     noise_levels: Array
 
 
-class HeldOutDistances:
-    """Distances that take refits, so they are computed on request. Pickling keeps them only if they were computed."""
-
-    def __init__(self, values: Array | None = None, compute: Callable[[], Array] | None = None) -> None:
-        self.values = values
-        self._compute = compute
-
-    def get_values(self) -> Array:
-        compute = self._compute
-        if compute is not None:
-            self.values = compute()
-            self._compute = None  # This releases the samples.
-        if self.values is None:
-            raise ValueError(
-                "held_out_distances need the samples, and were not computed before this model was saved or pickled. "
-                "Read model.diagnostics.held_out_distances before saving, or from model.refit(data)"
-            )
-        return self.values
-
-    def __reduce__(self) -> tuple[type, tuple[Array | None]]:
-        return HeldOutDistances, (self.values,)
-
-
 @dataclass(frozen=True, eq=False)
 class FitReport:
     """What a fit selected and measured. `Diagnostics` documents the public fields."""
@@ -94,7 +71,7 @@ class FitReport:
     )
     changes: Array = field(default_factory=_create_zeros(0))
     outliers: Array = field(default_factory=_create_zeros(0, dtype=int))
-    held_out_distances: HeldOutDistances = field(default_factory=lambda: HeldOutDistances(np.zeros(0)))
+    held_out_distances: Deferred[Array] = field(default_factory=lambda: Deferred(np.zeros(0)))
     sample_options: tuple[str, ...] = ()  # which of groups, sample_weight and classes were given
     metadata: SampleMetadata | None = None  # their values, which new files do not store
 
@@ -132,7 +109,7 @@ def take_marginal(estimate: Estimate, indices: BoxIndices) -> Estimate:
     criterion = estimate.report.criterion
     if criterion and not criterion.endswith(_MARGINAL_SUFFIX):
         criterion += _MARGINAL_SUFFIX
-    report = replace(estimate.report, criterion=criterion, held_out_distances=HeldOutDistances(np.zeros(0)))
+    report = replace(estimate.report, criterion=criterion, held_out_distances=Deferred(np.zeros(0)))
     return estimate._replace(
         covariance=estimate.covariance.take(indices), mean=mean, train=TensorTrain(*factors).normalize(), report=report
     )

@@ -10,7 +10,7 @@ from ..decomposition.methods import PAPER_METHODS
 from ..runtime.memory import require_memory
 from .data_warnings import find_data_warnings
 from .default.estimator import fit_regularized
-from .default.held_out_distances import defer_held_out_distances
+from .default.held_out import defer_held_out_distances
 from .default.train_root import estimate_root_flops
 from .estimate import Cache, Estimate, call_cached
 from .measurement import MeasuredSamples, measure_samples

@@ -132,9 +132,10 @@ class RecordFiller:
         conditional, _ = self._condition(values, times)
         noise = self._draw_noise((seed, 1), times, conditional.is_gap.shape[1])
         errors = self.model.to_fields(conditional.draw_error(noise))
-        errors = impose_relations(errors, errors != 0, self.whitening)
+        is_gap = errors != 0
         offsets = draw_gaussian(np.random.default_rng(seed), self.rare_weights.shape, errors.dtype)
-        return np.sqrt(1 - self.rare_weights) * errors + np.sqrt(self.rare_weights * self.rare_variances) * offsets
+        errors = np.sqrt(1 - self.rare_weights) * errors + np.sqrt(self.rare_weights * self.rare_variances) * offsets
+        return impose_relations(errors * is_gap, is_gap, self.whitening)
 
     def _detach(self) -> RecordFiller:
         """A copy without the record, which dask can send to its workers."""

@@ -61,10 +61,6 @@ class StretchedTerm(PositiveTerm):
     def latent_shape(self) -> tuple[int, ...]:
         return self.term.latent_shape
 
-    @property
-    def flops(self) -> float:
-        return self.term.flops + 4 * self.patterns.size
-
     def apply_root(self, z: Array) -> Array:
         coefficients = z.reshape(len(z), -1) @ self.scores.T
         return self.term.apply_root(z) + LowRankTerm(self.patterns).apply_root(coefficients)
@@ -107,10 +103,6 @@ class WhitenedTrainTerm(Term):
     factors: Matrices
     roots: Matrices
     spectral_scales: Array  # of low multilinear rank
-
-    @property
-    def flops(self) -> float:
-        return TensorTrain(*self.factors).flops + SeparableTerm(self.roots).flops
 
     def matvec(self, x: Array) -> Array:
         separable = SeparableTerm(self.roots, self.spectral_scales)

@@ -10,7 +10,7 @@ import numpy as np
 from ..covariance.covariance import Covariance, DefiniteCovariance, TrainCovariance
 from ..covariance.whitening import Whitening
 from ..decomposition.train import TensorTrain
-from ..estimation.estimate import Estimate, FitReport, HeldOutDistances, Hyperparameters, Spectra
+from ..estimation.estimate import Estimate, FitReport, Hyperparameters, Spectra
 from ..labeled.array_layout import Layout
 from ..runtime import Array
 from ..runtime.deferred import Deferred
@@ -82,8 +82,8 @@ def _describe_report(report: FitReport) -> tuple[dict[str, Any], Contents]:
     entries = {name: getattr(report, attribute) for name, attribute in _REPORT_ENTRIES.items()}
     variables = {name: getattr(report, attribute) for name, attribute in _REPORT_VARIABLES.items()}
     variables |= zip(_SPECTRA_VARIABLES, report.spectra.get())
-    if report.held_out_distances.values is not None:
-        variables["held_out_distances"] = report.held_out_distances.values
+    if report.held_out_distances.computed_value is not None:
+        variables["held_out_distances"] = report.held_out_distances.computed_value
     return entries, {name: name_dims(name, values) for name, values in variables.items()}
 
 
@@ -92,7 +92,7 @@ def _read_report(entries: dict[str, Any], arrays: dict[str, Array]) -> FitReport
     fields |= {attribute: arrays[name] for name, attribute in _REPORT_VARIABLES.items() if name in arrays}
     if "noise_levels" in arrays:
         fields["spectra"] = Deferred(Spectra(*(arrays[name] for name in _SPECTRA_VARIABLES)))
-        fields["held_out_distances"] = HeldOutDistances(arrays.get("held_out_distances"))
+        fields["held_out_distances"] = Deferred(arrays.get("held_out_distances"))
     return FitReport(**fields)
 
 

@@ -10,6 +10,7 @@ from .krylov import ConvergenceError, Operator
 
 _MAX_DENSE_SIZE = 100  # Up to this size, forming the matrix is cheaper than iterating.
 _MAX_LANCZOS_STEPS = 20_000
+MIN_RESOLVING_STEPS = 6  # These find the eigenvalues that are well separated from the rest.
 _EPSILON = np.finfo(float).eps
 _PROJECTION_ERROR = 100 * _EPSILON  # A relative remainder below this is rounding error.
 _MIN_REMAINDER = 1e-8  # Below this fraction of the operator's norm, rounding errors along earlier vectors matter.
@@ -66,7 +67,11 @@ def compute_block_eigenpairs(apply: Operator, size: int, count: int, rtol: float
         return _compute_dense_eigenpairs(apply, size, count)
     block_size = min(count, max(2, count // 8))
     while True:
-        values, vectors = _run_block_lanczos(apply, size, count, block_size, rtol)
+        values, vectors, is_converged = run_block_lanczos(apply, size, count, block_size, rtol, _MAX_LANCZOS_STEPS)
+        if not is_converged:
+            raise ConvergenceError("The block Lanczos iteration")
+        values = values[:count]
+        vectors = vectors[:count]
         if not _has_saturated_cluster(values, block_size, rtol):
             return values, vectors
         block_size = min(count, 2 * block_size)
@@ -82,8 +87,13 @@ def _has_saturated_cluster(values: Array, block_size: int, rtol: float) -> bool:
     return bool(np.any(is_cluster & exceeds_last))
 
 
-def _run_block_lanczos(apply: Operator, size: int, count: int, block_size: int, rtol: float) -> tuple[Array, Array]:
+def run_block_lanczos(
+    apply: Operator, size: int, count: int, block_size: int, rtol: float, max_steps: int, min_value: float = -np.inf
+) -> tuple[Array, Array, bool]:
     """Run block Lanczos with full reorthogonalization and thick restarts (Wu and Simon, 2000).
+
+    Returns at least ``count`` descending Ritz values, their vectors as rows, and whether each of the first ``count``
+    has reached ``rtol`` or is bounded below ``min_value``.
 
     The orthonormal basis V and ``T = V^H A V`` satisfy ``A V = V T + R E^H``, where E selects the last block. The
     residual norm of the Ritz vector ``V y`` is thus ``norm(R E^H y)``, which needs no product.
@@ -98,7 +108,7 @@ def _run_block_lanczos(apply: Operator, size: int, count: int, block_size: int, 
     basis_size = 0
     coupled_start = 0  # In exact arithmetic, the last block's images are orthogonal to the vectors before this.
 
-    for _ in range(_MAX_LANCZOS_STEPS):
+    for step in range(1, max_steps + 1):
         refresh_progress()
         last_block = slice(basis_size, basis_size + block_size)
         basis[last_block] = block
@@ -120,8 +130,11 @@ def _run_block_lanczos(apply: Operator, size: int, count: int, block_size: int, 
 
         residuals = ritz_coefficients[:count, last_block] @ rotation.T * singular_values
         residual_norms = np.hypot.reduce(np.abs(residuals), axis=1)  # Squares could overflow.
-        if basis_size >= count and np.all(residual_norms <= rtol * np.abs(values[:count]) + rounding_error):
-            return values[:count], ritz_coefficients[:count] @ basis[:basis_size]
+        is_resolved = residual_norms <= rtol * np.abs(values[:count]) + rounding_error
+        is_negligible = (values[:count] + residual_norms < min_value) & (step >= MIN_RESOLVING_STEPS)
+        is_converged = basis_size >= count and bool(np.all(is_resolved | is_negligible))
+        if is_converged or step == max_steps:
+            break
 
         # Where the Krylov space is invariant, continue in random directions.
         block = directions.T
@@ -136,7 +149,8 @@ def _run_block_lanczos(apply: Operator, size: int, count: int, block_size: int, 
             basis_size = restart_size
             coupled_start = 0
         images = apply(block)
-    raise ConvergenceError("The block Lanczos iteration")
+    kept = slice(max(count, 2 * block_size))
+    return values[kept], ritz_coefficients[kept] @ basis[:basis_size], is_converged
 
 
 def _project_out(rows: Array, basis: Array) -> tuple[Array, Array]:

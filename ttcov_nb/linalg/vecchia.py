@@ -22,7 +22,7 @@ from ..runtime import Array
 from ..runtime.lapack import call_lapack
 from ..runtime.threads import run_parallel, split_range
 from .cholesky import Cholesky
-from .elementwise import conjugate_transpose, invert_nonzero
+from .elementwise import conjugate_transpose, invert_nonzero, to_double, to_single
 from .kronecker import form_outer_product
 
 _MIN_CORRELATION = 1e-12
@@ -48,6 +48,11 @@ class CellPairs(NamedTuple):
         return self.take_rows(field) * field.ravel()[self.partners]
 
 
+def _round_for_ties(values: Array) -> Array:
+    """Round to single precision, so that sums are exact and ties do not depend on the rounding errors of units."""
+    return to_double(to_single(values))
+
+
 def _sort_labels(correlations: Sequence[Array]) -> tuple[ModeTables, ModeTables]:
     """For each mode and label: all labels by increasing distance ``-log |correlation|``, and those distances."""
     labels: Any = []
@@ -55,7 +60,7 @@ def _sort_labels(correlations: Sequence[Array]) -> tuple[ModeTables, ModeTables]
     for matrix in correlations:
         magnitudes = np.abs(matrix + conjugate_transpose(matrix)) / 2
         np.fill_diagonal(magnitudes, 1)
-        mode_distances = -np.log(magnitudes.clip(_MIN_CORRELATION, 1))
+        mode_distances = _round_for_ties(-np.log(magnitudes.clip(_MIN_CORRELATION, 1)))
         labels.append(np.argsort(mode_distances))
         distances.append(np.take_along_axis(mode_distances, labels[-1], axis=1))
     return tuple(labels), tuple(distances)
@@ -76,7 +81,7 @@ class NeighborPattern:
 
     def __init__(self, correlations: Sequence[Array], mask: Array, neighbor_count: int) -> None:
         labels, distances = _sort_labels(correlations)
-        centralities = form_outer_product([np.abs(matrix).sum(axis=1) for matrix in correlations])
+        centralities = form_outer_product([_round_for_ties(np.abs(matrix).sum(axis=1)) for matrix in correlations])
         self.cells = order_by_maximin(labels, distances, mask, int(np.argmax(centralities * mask)))
         self._ranks = np.full(mask.size, mask.size)
         self._ranks[self.cells] = np.arange(len(self.cells))

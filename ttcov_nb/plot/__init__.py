@@ -42,7 +42,7 @@ class ModelPlots:
         """Plot each term's share of the variance and the held-out distances, which take refits, on two axes.
 
         With ``data``, two more axes between those compare the variances and the EOFs with the sample's. A verdict
-        from the held-out checks becomes the figure's title, unless it has one.
+        from the held-out checks becomes the figure's title, unless it has one. With ``data`` it includes large gaps.
         """
         drawings = [trust.create_share_plot(self._grid)]
         sample = self._compute_sample_statistics(data)
@@ -57,9 +57,8 @@ class ModelPlots:
         axes = draw_on_axes(drawings, ax)
         figure = axes[0].figure
         if not figure.get_suptitle():
-            figure.suptitle(
-                verdict.check_calibration(self._grid, distances).text, weight="bold", wrap=True, **LABEL_STYLE
-            )
+            text, _ = verdict.check_fit(self._grid, distances, verdict.measure_gap_coverage(self._grid, sample))
+            figure.suptitle(text, weight="bold", wrap=True, **LABEL_STYLE)
         return axes
 
     def spectra(self, ax: Any = None) -> list[Axes]:

@@ -13,7 +13,8 @@ from ..linalg.kronecker import get_other_axes
 from ..model import Model
 from ..runtime import Array
 from ..runtime.blas import limit_blas_threads
-from .grid import Grid, format_label
+from .axes import format_distinct_labels
+from .grid import Grid
 from .style import (
     ANNOTATION_STYLE,
     BLUE,
@@ -147,7 +148,7 @@ def create_factor_plots(grid: Grid) -> list[Drawing]:
     value_drawings: list[Drawing] = []
     phase_drawings: list[Drawing] = []
     for mode, (matrices, names) in enumerate(selections):
-        title = format_label(grid.format_mode(mode)) or "weights of the pairs"
+        title = format_distinct_labels([grid.format_mode(mode)])[0] or "weights of the pairs"
         scaled = matrices * invert_nonzero(np.abs(matrices).max(axis=(1, 2), keepdims=True))
         if np.iscomplexobj(W):
             scale = ColorScale(SEQUENTIAL_COLORMAP, 0, 1, "magnitude")

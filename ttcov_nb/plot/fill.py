@@ -9,14 +9,14 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.dates import ConciseDateFormatter
 
-from ..covariance.covariance import Covariance, WeightedTerm
-from ..covariance.terms import DiagonalTerm
+from ..covariance.covariance import DefiniteCovariance
 from ..decomposition.train import TensorTrain
 from ..estimation.estimate import Estimate, FitReport
 from ..filling.result import FillResult
 from ..labeled.align import find_label_index
 from ..model import Model
-from .grid import Grid, MapView, format_label
+from .axes import format_label
+from .grid import Grid, MapView
 from .maps import create_maps
 from .style import BLUE, ORANGE, SEQUENTIAL_COLORMAP, ColorScale, Drawing, add_legend, draw_on_axes, set_labels
 
@@ -28,8 +28,7 @@ class FillViews:
         record = result._record
         filler = result._fill.filler
         # A grid needs a model only for its labels and mask, so the separable start spares the fit of `result.model`.
-        variances = np.where(np.isnan(filler.model.means[0]), 0, filler.whitening.scales**2)
-        covariance = Covariance({"diagonal": WeightedTerm(1.0, DiagonalTerm(variances))}, variances > 0)
+        covariance = DefiniteCovariance.from_whitening(filler.whitening, ~np.isnan(filler.model.means[0]))
         train = TensorTrain.create_identity(record.layout.shape)
         self.grid = Grid(Model(Estimate(covariance, filler.model.means[0], train, FitReport()), record.layout))
         self.labels = record.labels[record.order]

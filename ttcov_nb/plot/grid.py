@@ -14,20 +14,9 @@ from ..labeled.axes import is_latitude, is_longitude
 from ..labeled.stacking import VARIABLE, Dims, format_names
 from ..model import Model
 from ..runtime import Array
+from .axes import format_distinct_labels, unwrap_longitudes
 
 type CellIndex = tuple[int, ...]
-
-_MAX_LABEL_LENGTH = 24
-
-
-def format_label(label: Any) -> str:
-    """Format a coordinate label as short text."""
-    if isinstance(label, tuple):
-        return ", ".join(map(format_label, label))
-    if isinstance(label, float | np.floating):
-        return f"{label:.5g}"
-    text = str(label).removesuffix(" 00:00:00")
-    return text if len(text) <= _MAX_LABEL_LENGTH else text[: _MAX_LABEL_LENGTH - 1] + "…"
 
 
 class Grid:
@@ -53,6 +42,7 @@ class Grid:
         if self._layout is not model._layout:
             model = Model(model._estimate, self._layout, model._config)
         self.model = model
+        self._label_texts: dict[Hashable, list[str]] = {}
         self._mean = model.mean
         self.is_labeled = not isinstance(self._mean, np.ndarray)
         if self.is_labeled:
@@ -126,15 +116,26 @@ class Grid:
             mean = list(mean.values())[variable_index]
         return mean.attrs.get("units")
 
-    def has_numeric_axis(self, dim: Hashable) -> bool:
-        """Whether the labels of ``dim`` are monotonic numbers, which can serve as axis coordinates."""
-        labels = self.get_labels(dim)
-        return labels.dtype.kind in "fiu" and (labels.is_monotonic_increasing or labels.is_monotonic_decreasing)
+    def get_label_texts(self, dim: Hashable) -> list[str]:
+        if dim not in self._label_texts:
+            self._label_texts[dim] = format_distinct_labels(self.get_labels(dim))
+        return self._label_texts[dim]
 
-    def get_axis_coordinates(self, dim: Hashable) -> Array:
-        """Get the axis coordinate of each label of ``dim``: its value on a numeric axis, and otherwise its index."""
+    def has_longitudes(self, name: Hashable) -> bool:
+        return name in self.coords and is_longitude(self.coords[name])
+
+    def has_numeric_axis(self, dim: Hashable) -> bool:
+        """Whether the labels of ``dim`` are longitudes or monotonic numbers, which can serve as axis coordinates."""
         labels = self.get_labels(dim)
-        return labels.to_numpy(float) if self.has_numeric_axis(dim) else np.arange(len(labels), dtype=float)
+        is_monotonic = labels.is_monotonic_increasing or labels.is_monotonic_decreasing
+        return labels.dtype.kind in "fiu" and (is_monotonic or self.has_longitudes(dim))
+
+    def get_axis_coordinates(self, name: Hashable) -> Array:
+        """Get each cell's value of a numeric dim or coordinate, and otherwise its index."""
+        if name in self.dims and not self.has_numeric_axis(name):
+            return np.arange(len(self.get_labels(name)), dtype=float)
+        values = np.asarray(self._template[name], float)
+        return unwrap_longitudes(values) if self.has_longitudes(name) else values
 
     def format_axis_label(self, name: Hashable) -> str:
         unit = self.coords[name].attrs.get("units") if name in self.coords else None
@@ -224,14 +225,14 @@ class MapView(NamedTuple):
 
     def format_labels(self, dims: Iterable[Hashable], with_names: bool = True) -> str:
         """Format the labels of ``cell`` along ``dims``."""
-        labels = {dim: format_label(self.grid.get_labels(dim)[self.get_index(dim)]) for dim in dims}
+        labels = {dim: self.grid.get_label_texts(dim)[self.get_index(dim)] for dim in dims}
         return ", ".join(f"{dim} = {label}" if with_names else label for dim, label in labels.items())
 
     def compute_centers(self) -> tuple[Array, Array]:
         """Compute the x and y coordinates of the cells' centers, shaped like a slice. On a line plot, y is zero."""
         if self.geographic_coords:
             latitude, longitude = self.geographic_coords
-            return self.grid.coords[longitude].values, self.grid.coords[latitude].values
+            return self.grid.get_axis_coordinates(longitude), self.grid.get_axis_coordinates(latitude)
         x = self.grid.get_axis_coordinates(self.dims[-1])
         if len(self.dims) == 1:
             return x, np.zeros_like(x)

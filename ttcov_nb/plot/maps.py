@@ -14,11 +14,13 @@ from ..covariance.definite import NotPositiveDefiniteError
 from ..eofs import EOFs
 from ..labeled.units import raise_to_power
 from ..runtime import Array
-from .grid import CellIndex, Grid, MapView, format_label
+from .axes import compute_cell_edges, format_longitude
+from .grid import CellIndex, Grid, MapView
 from .sample_statistics import SampleStatistics
 from .style import (
     BLUE,
     DIVERGING_COLORMAP,
+    LABEL_STYLE,
     MISSING_COLOR,
     PHASE_SCALE,
     SEQUENTIAL_COLORMAP,
@@ -34,17 +36,18 @@ _MAX_UNROTATED_CHARACTERS = 26
 _CORRELATION_SCALE = ColorScale(DIVERGING_COLORMAP, -1, 1, "correlation")
 
 
-def _compute_edges(centers: Array) -> Array:
-    if len(centers) == 1:
-        return centers + np.array([-0.5, 0.5])
-    midpoints = (centers[1:] + centers[:-1]) / 2
-    return np.concatenate([[2 * centers[0] - midpoints[0]], midpoints, [2 * centers[-1] - midpoints[-1]]])
-
-
 def _compute_color_limit(view: MapView, fields: Iterable[Array]) -> float:
     """Compute the largest finite magnitude of ``fields`` in the view, or 1 if that is zero."""
     magnitudes = np.abs([view.take_slice(field) for field in fields])
     return float(magnitudes[np.isfinite(magnitudes)].max(initial=0.0)) or 1.0
+
+
+def _format_longitudes(axis: Axis, view: MapView, name: Hashable) -> None:
+    """Label longitudes east and west if they were unwrapped, since they then differ from the coordinate's."""
+    grid = view.grid
+    if grid.has_longitudes(name) and np.nanmax(np.abs(grid.get_axis_coordinates(name) - grid.coords[name].values)) > 1:
+        axis.set_major_formatter(format_longitude)
+        axis.set_label_text(str(name), **LABEL_STYLE)
 
 
 def _set_ticks(axis: Axis, view: MapView, dim: Hashable) -> None:
@@ -52,10 +55,11 @@ def _set_ticks(axis: Axis, view: MapView, dim: Hashable) -> None:
     labels = view.grid.get_labels(dim)
     if view.grid.has_numeric_axis(dim):
         axis.set_major_locator(MaxNLocator(5, integer=labels.dtype.kind != "f", min_n_ticks=1))
+        _format_longitudes(axis, view, dim)
         return
     step = ceil(len(labels) / _MAX_TICK_COUNT)
     indices = range(view.get_index(dim) % step, len(labels), step)
-    texts = [format_label(labels[index]) for index in indices]
+    texts = [view.grid.get_label_texts(dim)[index] for index in indices]
     axis.set_ticks(indices, texts, parse_math=False, fontsize=8 if len(texts) < 16 else 6.5)
     if isinstance(axis, XAxis) and len(texts) * max(map(len, texts)) > _MAX_UNROTATED_CHARACTERS:
         axis.set_tick_params(labelrotation=90)
@@ -65,8 +69,9 @@ def _draw_mesh(view: MapView, values: Array, scale: ColorScale, title: str, ax: 
     grid = view.grid
     y_dim, x_dim = view.dims
     set_labels(ax, title, grid.format_axis_label(x_dim), grid.format_axis_label(y_dim))
-    x_edges = _compute_edges(grid.get_axis_coordinates(x_dim))
-    y_edges = _compute_edges(grid.get_axis_coordinates(y_dim))
+    x_edges, columns = compute_cell_edges(grid.get_axis_coordinates(x_dim))
+    y_edges, rows = compute_cell_edges(grid.get_axis_coordinates(y_dim))
+    values = np.pad(values, (0, 1), constant_values=np.nan)[np.ix_(rows, columns)]
     ax.set_facecolor(MISSING_COLOR)
     ax.pcolormesh(
         x_edges, y_edges, values, cmap=scale.colormap, vmin=scale.minimum, vmax=scale.maximum, rasterized=True
@@ -83,7 +88,8 @@ def _draw_points(view: MapView, values: Array, scale: ColorScale, title: str, ax
     x, y = view.compute_centers()
     area = np.clip(12000 / len(x), 4, 70)
     colors: dict[str, Any] = {"cmap": scale.colormap, "vmin": scale.minimum, "vmax": scale.maximum}
-    ax.scatter(x, y, area, values, edgecolors="0.4", linewidths=0.3, **colors)
+    ax.scatter(x, y, area, values, edgecolors="0.4", linewidths=0.3, plotnonfinite=True, **colors)
+    _format_longitudes(ax.xaxis, view, view.geographic_coords[1])
     add_colorbar(ax, scale)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..data.samples import Samples
-from ..data.statistics import CellStatistics, SampleMetadata
+from ..data.statistics import SampleMetadata
+from ..estimation.measurement import measure_samples
 from ..linalg.eigen import compute_top_eigenpairs
 from ..linalg.elementwise import invert_nonzero, square_magnitude
 from ..runtime import Array
@@ -14,6 +15,7 @@ from ..runtime.blas import limit_blas_threads
 from .grid import CellIndex, Grid
 
 _EOF_COUNT = 3
+_GAP_FILLING_ROUNDS = 10
 _EOF_TOLERANCE = 1e-4  # below what a plot can show
 
 
@@ -32,8 +34,11 @@ class SampleStatistics:
     @limit_blas_threads()
     def __init__(self, grid: Grid, values: Any, metadata: SampleMetadata) -> None:
         is_outlier = np.isin(np.arange(len(values)), grid.model.diagnostics.outliers)
-        samples = Samples.from_array(values).take(~is_outlier & (metadata.weights > 0))
-        self._cells = CellStatistics.from_samples(samples, metadata)
+        samples = Samples.from_array(values).take(~is_outlier)
+        measured = measure_samples(samples, metadata)
+        self.samples = samples = measured.samples
+        self.metadata = metadata
+        self._cells = measured.statistics
         self._deviations = self._cells.weight_samples(self._cells.center_samples(samples))
         self._flat_indices = grid.compute_flat_indices()
         self.variance = self._to_grid(np.where(np.isnan(self._cells.mean), np.nan, self._cells.variance))
@@ -71,12 +76,20 @@ class SampleStatistics:
     @cached_property
     @limit_blas_threads()
     def eofs(self) -> tuple[Array, Array]:
-        """The leading eigenvalues and flat eigenvectors of the correlation matrix, with missing deviations as zero."""
+        """The leading eigenvalues and flat eigenvectors of the correlation matrix.
+
+        Gaps are filled from the EOFs themselves, by turns (Beckers and Rixen, 2003), so no model is involved.
+        """
         subset = self._deviations.take_subset()
-        rows = np.nan_to_num(subset.to_array().reshape(len(subset), -1))
-        rows *= self._inverse_std / np.sqrt(subset.divisor)
-        conjugate_rows = rows.conj()
+        rows = subset.to_array().reshape(len(subset), -1) * (self._inverse_std / np.sqrt(subset.divisor))
+        is_gap = np.isnan(rows) & (self._inverse_std > 0)
+        rows = np.nan_to_num(rows)
         count = int(min(_EOF_COUNT, len(subset) - 1, self._cells.support.sum()))
-        return compute_top_eigenpairs(
-            lambda vectors: vectors @ conjugate_rows.T @ rows, rows.shape[1], count, tolerance=_EOF_TOLERANCE
-        )
+
+        def multiply(vectors: Array) -> Array:
+            return (vectors.conj() @ rows.T).conj() @ rows
+
+        for _ in range(_GAP_FILLING_ROUNDS if is_gap.any() else 1):
+            values, vectors = compute_top_eigenpairs(multiply, rows.shape[1], count, _EOF_TOLERANCE)
+            np.copyto(rows, rows @ vectors.conj().T @ vectors, where=is_gap)
+        return values, vectors

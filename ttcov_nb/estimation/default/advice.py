@@ -12,6 +12,7 @@ from .cross_validation import Candidate, CrossValidation
 from .outliers import Exclusions
 from .training import TrainingData
 
+NARROW_INTERVALS = "will be too narrow"  # A warning with these words fails the verdict of `plot.verdict`.
 _MAX_HELD_OUT_DISTANCE = 1.3  # per cell; at this, 95% intervals cover 91%
 _DRIFT_FALSE_ALARM_RATE = 0.01
 
@@ -62,7 +63,7 @@ def describe_drift(validation: CrossValidation, candidate: Candidate) -> tuple[s
     return (
         f"Some held-out samples score far worse than the fitted ones: their squared distance is {max(distances):.3g} "
         f"per cell, where 1 is calibrated. The samples drift or cluster (p < {_DRIFT_FALSE_ALARM_RATE}), so intervals "
-        "for new samples will be too narrow. Remove the drift, or pass classes=.",
+        f"for new samples {NARROW_INTERVALS}. Remove the drift, or pass classes=.",
     )
 
 
@@ -72,5 +73,5 @@ def describe_gappy_anomalies(screened: TrainingData) -> tuple[str, ...]:
         return ()
     return (
         "A climatology was removed from this record, which has gaps. If it is the mean of the record's own observed "
-        "values, its error adds to that of each imputed value, and impute's std omits it. Use fill, which includes it.",
+        f"values, its error adds to that of each imputed value, so impute's intervals {NARROW_INTERVALS}. Use fill.",
     )

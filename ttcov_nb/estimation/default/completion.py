@@ -12,8 +12,7 @@ import numpy as np
 from scipy.linalg import orth
 
 from ...config import Config
-from ...covariance.covariance import Covariance, DefiniteCovariance, WeightedTerm
-from ...covariance.terms import SeparableTerm
+from ...covariance.covariance import Covariance, DefiniteCovariance
 from ...data.samples import Samples
 from ...data.statistics import CellStatistics
 from ...linalg.vecchia import NeighborPattern
@@ -86,8 +85,7 @@ class RecordFit:
         support = screened.statistics.support
         is_exact = support.sum() <= np.clip(2 * len(indices), *config.exact_record_cells)
         neighbor_count = support.size if is_exact else config.record_neighbor_count
-        terms = {"separable": WeightedTerm(1.0, SeparableTerm(tuple(screened.separable.roots)))}
-        separable = DefiniteCovariance(terms, support, screened.separable)
+        separable = DefiniteCovariance.from_whitening(screened.separable, support)
         self._pattern = NeighborPattern(separable.mode_correlations, support, neighbor_count)
         self._scales = separable.scales.ravel()[self._pattern.cells]
 
@@ -157,7 +155,7 @@ class RecordFit:
         jitter = self._config.singular_record_jitter if training.separable.is_singular else self._config.record_jitter
         shares_terms = has_several_modes(training.separable)
         if shares_terms:
-            whole, _, _ = fit_weighted_terms(training, training.rows, hyperparameters)
+            whole, _ = fit_weighted_terms(training, training.rows, hyperparameters)
             structured = {name: term for name, term in whole.terms.items() if name in STRUCTURED_TERMS}
             shared_entries = replace(whole, terms=structured).compute_standardized_pairs(pairs)
 
@@ -172,7 +170,7 @@ class RecordFit:
                 )
                 entries = covariance.compute_standardized_pairs(pairs) + shared_entries
             else:
-                covariance, _, _ = fit_weighted_terms(training, samples, hyperparameters)
+                covariance, _ = fit_weighted_terms(training, samples, hyperparameters)
                 entries = covariance.compute_standardized_pairs(pairs)
             return self._compute_factor(covariance, entries, jitter)
 

@@ -23,7 +23,7 @@ from .downweighting import compute_mean_squares, divide_by_std
 from .folds import Fold, create_box, fit_fold, fit_fold_train, take_selection_samples
 from .likelihood import Box, Score, compute_score, pool_scores
 from .residual_train import compute_held_out_products
-from .terms import create_train_term
+from .terms import KRONECKER_TERM, create_train_term
 from .training import TrainingData
 from .weights import Constraints, optimize_weights
 
@@ -150,16 +150,13 @@ def evaluate_ranks(folds: Sequence[Fold], ranks: Ranks, config: Config) -> Candi
     return Candidate(ranks, dict(zip(names, weights.tolist())), [compute_score(group, weights) for group in fold_boxes])
 
 
-def _score_separable_fit(folds: Sequence[Fold], config: Config) -> Score:
+def _score_separable_fit(fold: Fold, config: Config) -> Score:
     """The score of a single Kronecker product, on the same boxes and held-out samples as a candidate's."""
-    boxes = []
-    for fold in folds:
-        separable = fold.training.separable
-        term = SeparableTerm(tuple(separable.roots))
-        for indices in fold.boxes:
-            box = create_box(fold, indices, [term], separable, config)
-            boxes.append(box._replace(variance_bounds=np.array([0, np.inf])))
-    return compute_score(boxes, np.ones(1))
+    separable = fold.training.separable
+    boxes = [
+        create_box(fold, indices, [SeparableTerm(tuple(separable.roots))], separable, config) for indices in fold.boxes
+    ]
+    return compute_score([box._replace(variance_bounds=np.array([0, np.inf])) for box in boxes], np.ones(1))
 
 
 def cross_validate(training: TrainingData) -> CrossValidation | None:
@@ -173,9 +170,14 @@ def cross_validate(training: TrainingData) -> CrossValidation | None:
     best = evaluate_ranks(folds, ranks, config)
     if not best.weights.get("train"):
         best = best._replace(ranks=(1, 1))
+    # The terms rescale each cell to its sample variance, which can ruin very high correlations.
+    separable_scores = [_score_separable_fit(fold, config) for fold in folds]
+    separable = Candidate((1, 1), dict.fromkeys(best.weights, 0.0) | {KRONECKER_TERM: 1.0}, separable_scores)
+    if best.score.deviance > separable.score.deviance + config.max_deviance_loss:
+        best = separable
     n_leading = count_leading_components(training, metadata.groups, config)
     mean_squares = compute_mean_squares(divide_by_std(training.statistics.center_samples(samples), training.statistics))
-    return CrossValidation(folds, n_leading, best, gains, _score_separable_fit(folds, config), mean_squares)
+    return CrossValidation(folds, n_leading, best, gains, separable.score, mean_squares)
 
 
 def create_hyperparameters(
@@ -187,6 +189,5 @@ def create_hyperparameters(
     candidate = validation.best
     if ranks is not None and ranks != candidate.ranks:
         candidate = evaluate_ranks(validation.folds, ranks, config)
-    return Hyperparameters(
-        config.cell_power, validation.n_leading, candidate.ranks, n_iter, candidate.weights
-    ), candidate
+    n_leading = 0 if KRONECKER_TERM in candidate.weights else validation.n_leading
+    return Hyperparameters(config.cell_power, n_leading, candidate.ranks, n_iter, candidate.weights), candidate

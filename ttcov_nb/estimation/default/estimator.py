@@ -7,6 +7,7 @@ import numpy as np
 from ...config import Config
 from ...covariance.preconditioner import EXTREME_VALUE_TERM
 from ...covariance.terms import DiagonalTerm
+from ...covariance.whitening import Whitening
 from ...data.samples import Samples
 from ...decomposition.noise import compute_noise_levels
 from ...decomposition.train import TensorTrain
@@ -24,7 +25,7 @@ from .large_scales import match_large_scales
 from .likelihood import Score
 from .outliers import screen_samples
 from .residual_train import ResidualTrain, add_identity
-from .terms import FittedTerms, anonymize_rows, fit_weighted_terms
+from .terms import KRONECKER_TERM, anonymize_rows, fit_weighted_terms
 from .training import TrainingData
 from .variances import clip_variances
 
@@ -49,7 +50,7 @@ def fit_regularized(
         report = _record_selection(report, validation, candidate, given_ranks is not None)
 
     report_progress("Fitting all the samples", 0.8)
-    covariance, fitted, residual = fit_weighted_terms(training, rows, hyperparameters)
+    covariance, residual = fit_weighted_terms(training, rows, hyperparameters)
     covariance = anonymize_rows(covariance)
     extreme_variance = exclusions.extreme_variance * (not covariance.whitening.is_singular)
     if extreme_variance.any():  # An extreme value adds to its own cell's variance, unless that would break a relation.
@@ -57,7 +58,8 @@ def fit_regularized(
             EXTREME_VALUE_TERM, DiagonalTerm(extreme_variance * covariance.whitening.inverse_scales**2)
         )
     covariance = match_large_scales(covariance, training, rows, extreme_variance == 0)
-    covariance = clip_variances(covariance, training.variance_bounds + extreme_variance)
+    if KRONECKER_TERM not in covariance.terms:
+        covariance = clip_variances(covariance, training.variance_bounds + extreme_variance)
 
     exclusion_warnings = describe_exclusions(exclusions, request.format_cell)
     report = replace(
@@ -71,7 +73,7 @@ def fit_regularized(
         report = replace(report, changes=residual.subspaces.changes)
         if not report.spectra.get().left.size:
             report = replace(report, spectra=Deferred(_compute_spectra(residual)))
-    factors = _compute_factors(fitted, residual, hyperparameters.ranks)
+    factors = _compute_factors(covariance.whitening, residual, hyperparameters.ranks)
     return Estimate(covariance, training.statistics.mean, factors, report, hyperparameters), screened
 
 
@@ -119,12 +121,12 @@ def _record_selection(
     )
 
 
-def _compute_factors(fitted: FittedTerms, residual: ResidualTrain | None, ranks: Ranks) -> TensorTrain:
+def _compute_factors(whitening: Whitening, residual: ResidualTrain | None, ranks: Ranks) -> TensorTrain:
     """The HardTTh fit in the units of the labels, padded with zeros where a singular mode allows only lower ranks."""
     if residual is None:
-        train = to_kronecker_train(fitted.whitening)
+        train = to_kronecker_train(whitening)
     else:
-        train = add_identity(residual.train, 1.0).transform(fitted.whitening.scaled_roots)
+        train = add_identity(residual.train, 1.0).transform(whitening.scaled_roots)
     return train.pad(ranks).normalize()
 
 

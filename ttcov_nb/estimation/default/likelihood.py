@@ -5,6 +5,7 @@ from math import ceil
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from ...kernels.gaps import marginalize_gaps
 from ...linalg.cholesky import Cholesky
@@ -13,7 +14,6 @@ from ...runtime import Array
 from ...runtime.threads import map_parallel
 
 _CURVATURE_VALUES = 4096  # The curvature is averaged over about this many held-out values.
-_Z_95 = 1.959964
 
 
 class Box(NamedTuple):
@@ -49,6 +49,11 @@ class _Solution(NamedTuple):
     solved: Array  # the precision times each row
     precision: Array
     summed_precision: Array  # of each sample's observed cells, padded with zeros
+
+
+def get_squared_limit(is_complex: bool) -> float:
+    """The 95% quantile of the squared magnitude of a standard Gaussian value."""
+    return float(-np.log(0.05) if is_complex else ndtri(0.975) ** 2)
 
 
 def _solve_box(matrix: Array, test: Array) -> _Solution:
@@ -98,7 +103,7 @@ def _score_box(box: Box, weights: Array) -> Score:
 
     # A value's leave-one-out z-score is (P y)_i / sqrt(P_ii).
     mean_precisions = solution.summed_precision.diagonal().real / np.maximum(observed_counts, 1)
-    squared_limit = -np.log(0.05) if np.iscomplexobj(matrix) else _Z_95**2
+    squared_limit = get_squared_limit(np.iscomplexobj(matrix))
     is_covered = square_magnitude(solution.solved * box.sample_scales[:, None]) < squared_limit * mean_precisions
     return Score(
         int(observed_counts.sum()),

@@ -29,7 +29,8 @@ from .train_root import compute_train_root
 from .training import TrainingData
 from .variances import clip_variances, compute_clipping_scales
 
-STRUCTURED_TERMS = ("separable", "spectral", "train")
+KRONECKER_TERM = "kronecker"  # the separable fit of the preprocessing, which is used alone or not at all
+STRUCTURED_TERMS = (KRONECKER_TERM, "separable", "spectral", "train")
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,9 +112,13 @@ def _weight_terms(terms: Mapping[str, Term], hyperparameters: Hyperparameters) -
 
 def fit_weighted_terms(
     training: TrainingData, rows: Samples, hyperparameters: Hyperparameters
-) -> tuple[DefiniteCovariance, FittedTerms, ResidualTrain | None]:
+) -> tuple[DefiniteCovariance, ResidualTrain | None]:
     """Fit the terms to the ``rows``, weight them, and clip the variances of their sum."""
     config = training.config
+    support = training.statistics.support
+    if KRONECKER_TERM in hyperparameters.weights:
+        return DefiniteCovariance.from_whitening(training.separable, support, KRONECKER_TERM), None
+
     fitted = fit_terms(training, rows, hyperparameters.cell_power, hyperparameters.n_leading)
     terms = dict(fitted.terms)
     uses_train = bool(hyperparameters.weights.get("train"))
@@ -124,10 +129,8 @@ def fit_weighted_terms(
         residual = fit_residual_train(fitted.whitened, hyperparameters.ranks, hyperparameters.n_iter, tolerance, config)
         if uses_train:
             terms["train"] = create_train_term(fitted, residual, config)
-    covariance = DefiniteCovariance(
-        _weight_terms(terms, hyperparameters), training.statistics.support, fitted.whitening
-    )
-    return clip_variances(covariance, training.variance_bounds), fitted, residual
+    covariance = DefiniteCovariance(_weight_terms(terms, hyperparameters), support, fitted.whitening)
+    return clip_variances(covariance, training.variance_bounds), residual
 
 
 def refit_sample_terms(

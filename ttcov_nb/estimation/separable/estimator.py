@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...config import Config
-from ...covariance.covariance import DefiniteCovariance, WeightedTerm
-from ...covariance.terms import SeparableTerm
+from ...covariance.covariance import DefiniteCovariance
 from ...covariance.whitening import Whitening
 from ...decomposition.train import TensorTrain
 from ...linalg.elementwise import conjugate_transpose, square_magnitude
@@ -40,7 +39,6 @@ def fit_kronecker(measured: MeasuredSamples, config: Config, allow_shrinkage: bo
         sum_of_squares = standardized.sum_blocks(lambda block: square_magnitude(block).sum())
         whitening = rescale_to_trace(whitening, sum_of_squares / standardized.divisor)
 
-    terms = {"separable": WeightedTerm(1.0, SeparableTerm(tuple(whitening.roots)))}
-    covariance = DefiniteCovariance(terms, statistics.support, whitening)
+    covariance = DefiniteCovariance.from_whitening(whitening, statistics.support)
     train = to_kronecker_train(whitening).normalize()
     return Estimate(covariance, statistics.mean, train, FitReport(choices={"shrinkage": shrinkage}))
