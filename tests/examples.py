@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pandas as pd
 import xarray as xr
+from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter
 
 from ttcov_nb.fitter import Fitter
@@ -168,3 +169,19 @@ def add_persistence(X, autocorrelation):
 
 def compute_rms(values):
     return float(np.sqrt(np.mean(np.abs(values) ** 2)))
+
+
+def create_array(shape, storage):
+    values = np.random.default_rng(0).integers(-9, 9, shape).astype(float)
+    if storage == "read-only":
+        values.flags.writeable = False
+        return values
+    if storage == "strided":
+        return np.repeat(values, 2, axis=-1)[..., ::2]
+    return np.asfortranarray(values) if storage == "fortran" else values.astype(storage)
+
+
+@st.composite
+def shapes_and_ranks(draw, max_length=5):
+    p, q, r = (draw(st.integers(1, max_length)) for _ in range(3))
+    return (p, q, r), (draw(st.integers(1, min(p * p, 6))), draw(st.integers(1, min(r * r, 6))))

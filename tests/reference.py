@@ -115,3 +115,7 @@ def condition(C, mean, H, y, noise):
     """The posterior mean and covariance, given ``y = H @ x + error``."""
     gain = C @ H.conj().T @ np.linalg.inv(H @ C @ H.conj().T + np.diag(np.broadcast_to(noise, len(y))))
     return mean + gain @ (y - H @ mean), C - gain @ H @ C
+
+
+def reconstruct_tensor(factors):
+    return np.einsum("aj,jbk,ck->abc", *factors)

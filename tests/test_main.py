@@ -90,3 +90,17 @@ def test_csv_file_error_shows_conversion(capsys):
     DATASET.t.isel(lat=1).to_pandas().to_csv("stations.csv")
     assert main(["stations.csv"]) == 1
     assert "pandas.read_csv('stations.csv', index_col=0) to ttcov_nb.fit" in capsys.readouterr().err
+
+
+def test_command_refuses_a_truncated_netcdf3_file(capsys):
+    DATASET.drop_vars("time").to_netcdf("old.nc", format="NETCDF3_64BIT", unlimited_dims=["time"])
+    Path("old.nc").write_bytes(Path("old.nc").read_bytes()[:-2000])
+    assert main(["old.nc", "--dims", "variable", "lat", "lon"]) == 1
+    assert "truncated" in capsys.readouterr().err
+
+
+def test_command_fills_a_record():
+    record = DATASET.where(np.random.default_rng(0).random((30, 4, 5)) > 0.2 + 0 * DATASET.t)
+    record.to_netcdf("gaps.nc")
+    assert main(["gaps.nc", "--dims", *DIMS, "--sample-dim", "time", "--fill", "-o", "filled.nc"]) == 0
+    xr.testing.assert_allclose(xr.load_dataset("filled.nc"), record.ttcov.fill(DIMS, "time").to_dataset())

@@ -7,7 +7,16 @@ from functools import cache
 import numpy as np
 import pytest
 import reference
-from examples import add_gaps, fit_with_config, make_canceling_fields, make_complex_fields, make_smooth_fields
+import xarray as xr
+from examples import (
+    DIMS,
+    add_gaps,
+    fit_with_config,
+    make_canceling_fields,
+    make_complex_fields,
+    make_data_array,
+    make_smooth_fields,
+)
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import compute_relative_error
 from scipy.stats import multivariate_normal
@@ -400,3 +409,18 @@ def test_large_model_needs_no_dense_matrix(request):
     assert fit_peak < 32 * X.nbytes
     request.applymarker(pytest.mark.xfail(strict=True, reason="the variances have a relative error of 0.15"))
     assert compute_relative_error(model.variance()[valid[0]], truth.variance()[valid[0]]) < 0.1
+
+
+def test_indices_take_the_weights_of_their_regions_alone():
+    data = make_data_array(make_smooth_fields(30, (2, 4, 5)))
+    model = data.ttcov.fit(DIMS, method="kronecker")
+    weights = xr.DataArray(np.random.default_rng(0).random((3, 2, 4, 5)), data[:3].coords).rename(time="index")
+    region = weights.where(weights > 0.2).isel(lat=[2, 0])
+    vectors = region.reindex_like(weights).fillna(0).values.reshape(3, -1)
+    dense = model.to_dense().values.reshape(40, 40)
+    variances = np.vecdot(vectors, vectors @ dense)
+
+    assert_allclose(model.variance_of(region), variances)
+    assert_allclose(model.covariance_with(region).values.reshape(3, -1), vectors @ dense)
+    expected = dense @ vectors[0] / np.sqrt(dense.diagonal() * variances[0])
+    assert_allclose(model.correlation_with(region[0]).values.ravel(), expected)

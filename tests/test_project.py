@@ -36,12 +36,13 @@ print(sys.modules[type(explorer).__module__].__file__)
 
 def find_imported_names(layer):
     names = set()
-    for file in (ROOT / "ttcov_nb" / layer).glob("*.py"):
+    for file in (ROOT / "ttcov_nb" / layer).rglob("*.py"):
+        package = ".".join(file.parent.relative_to(ROOT).parts)
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 names |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
-                module = resolve_name("." * node.level + (node.module or ""), f"ttcov_nb.{layer}")
+                module = resolve_name("." * node.level + (node.module or ""), package)
                 names |= {f"{module}.{alias.name}" for alias in node.names}
     return names
 

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import sklearn
+import xarray as xr
 from examples import add_gaps
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.signal import lfilter
@@ -197,3 +198,16 @@ def test_html_display_computes_no_dense_matrix(monkeypatch):
     monkeypatch.setattr(tt.Model, "solve", pytest.fail)
     assert "TensorTrainCovariance" in estimator._repr_html_()
     assert "model_" in dir(estimator)
+
+
+def test_indicator_keeps_its_variance_beside_large_features():
+    samples = 1e4 * np.random.default_rng(1).normal(size=(300, 5))
+    samples[:, 2] = samples[:, 0] > 4000
+    assert TensorTrainCovariance().fit(samples).covariance_[2, 2] == pytest.approx(samples[:, 2].var(), rel=0.15)
+
+
+def test_declared_fill_value_is_a_gap():
+    values = np.random.default_rng(0).normal(size=(40, 3, 4))
+    values[5, 1, 1] = np.nan
+    data = xr.DataArray(np.nan_to_num(values, nan=-999), attrs={"_FillValue": -999.0})
+    assert_allclose(TensorTrainCovariance().fit(data).covariance_, TensorTrainCovariance().fit(values).covariance_)

@@ -16,7 +16,7 @@ from .linalg.krylov import ConvergenceError
 from .model import Model
 from .posterior import Posterior
 
-__version__ = "0.3.1"
+__version__ = "0.4.0"
 __all__ = [
     "ConvergenceError",
     "Diagnostics",

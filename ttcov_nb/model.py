@@ -295,6 +295,8 @@ class Model:
     def impute(self, x: Any, noise: Any = 0.0, return_std: bool = False, rtol: float | None = None) -> Any:
         """Fill the NaNs of x with their conditional mean given its other cells (kriging).
 
+        Each sample is treated on its own. To fill a record from itself, in space and time, use `ttcov_nb.fill`.
+
         Parameters
         ----------
         x : array, DataArray or Dataset

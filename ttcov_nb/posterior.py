@@ -85,10 +85,10 @@ class Posterior:
     def variance(self) -> Any:
         """The variance of each cell's error.
 
-        It is exact for up to 8,192 observations, or where all cells but a few are observed without noise. Otherwise
-        it is approximated by local kriging, with a seeded correction for the distant observations. The standard
-        deviation is then typically within 5% at the median cell, and 20% at the worst. `variance_of` and
-        `covariance_with` make no such approximation.
+        It is exact for up to 8,192 observations or cells that they touch, or where all cells but a few are observed
+        without noise. Otherwise it may be approximated by local kriging, with a seeded correction for the distant
+        observations. The standard deviation is then within 5% at the median cell, and 20% at the worst.
+        `variance_of` and `covariance_with` make no such approximation.
         """
         variances = self._conditional.compute_variances()[self._patterns.row_patterns]
         return self._wrap_fields(variances, Quantity.VARIANCE, "variance")

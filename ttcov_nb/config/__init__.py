@@ -1,7 +1,11 @@
-"""The thresholds, tolerances and size limits of the estimators and solvers. Only tests change them."""
+"""The statistical thresholds, tolerances and size limits of the estimators and solvers. Only tests change them.
+
+Guards against rounding, step rules of optimizers and block sizes stand beside the code that uses them.
+"""
 
 from dataclasses import dataclass
 
+from .advice import AdviceSettings
 from .decomposition import DecompositionSettings
 from .execution import ExecutionSettings
 from .fit import FitSettings
@@ -9,7 +13,7 @@ from .solver import SolverSettings
 
 
 @dataclass(frozen=True)
-class Config(FitSettings, DecompositionSettings, SolverSettings, ExecutionSettings):
+class Config(FitSettings, AdviceSettings, DecompositionSettings, SolverSettings, ExecutionSettings):
     """The settings of one fit, and of the model that it returns."""
 
 

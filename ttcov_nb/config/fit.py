@@ -52,6 +52,12 @@ class FitSettings:
     """In a default fit of several modes, each label depends directly on at most this many others."""
     min_dense_fibers_per_label: int = 20
     """A mode with this many fibers stays dense, so that the bias vanishes as samples are added."""
+    initial_fiber_shrinkage: float = 0.3
+    """The start of a mode is shrunk by this times its length over its number of complete fibers."""
+    initial_pairwise_shrinkage: float = 0.05
+    """The shrinkage of a start from pairs of labels, where few fibers are complete."""
+    max_unshrunk_ratio: float = 0.5
+    """Beyond this length over fiber count, ``method="kronecker"`` shrinks a mode."""
     max_flip_flop_sweeps: int = 200
     preprocessing_rtol: float = 0.1
     """The flip-flop tolerance of the separable fit that measures Mahalanobis distances."""
@@ -113,6 +119,9 @@ class FitSettings:
 
     downweighting_quantile: float = 0.995
     """A sample's Mahalanobis distance is scaled down to this quantile of those of Gaussian samples."""
+    max_compared_samples: int = 48
+    """That quantile's degrees of freedom are estimated from this many samples, or `max_compared_values`."""
+    max_compared_values: int = 2**22
     max_downweighting_rounds: int = 3
     refit_scale_ratio: float = 3.0
     """The separable fit is repeated if a sample's scale grows by more than this factor."""
@@ -120,6 +129,9 @@ class FitSettings:
     """Fewer samples cannot identify an outlier or an extreme value."""
     extreme_value_fence: float = 20.0
     """A value is extreme beyond this multiple of the 80% quantile of its cell's absolute deviations."""
+    extreme_value_quantile: float = 0.8
+    screening_z_score: float = 6
+    """Only a cell with a value beyond this, or with a quarter of its sum of squares, is examined."""
     outlier_fence: float = 6.0
     """A sample is a candidate outlier if its log distance exceeds the median by this times the upper quartile."""
     min_outlier_ratio: float = 9.0
@@ -144,10 +156,27 @@ class FitSettings:
     """
     climatology_z_score: float = 3.5
     """Its phase means must also be too small by this many standard errors."""
+    max_regression_samples: int = 8192
+    """With more samples, a regression removes a negligible fraction of the degrees of freedom."""
+    min_series_count: int = 256
+    """Regressors are looked for in the series of this many cells."""
+    min_hat_skewness: float = 1.001
+    """Of a regression's hat matrix. That of the mean alone has 1."""
+    spectrum_clipping_quantile: float = 0.8
+    min_phase_ratio: float = 1e-3
+    """Below this relative variance of the phase means, the longest period is preferred to its divisors."""
+    min_pair_correlation: float = 0.75
+    """Between the 1/2 of differences and the 1 of anomalies, for phases of two samples."""
     duplicate_z_score: float = 5.0
     """Two samples are near-duplicates if their correlation is this many standard errors above zero."""
     min_duplicate_correlation: float = 0.2
     """Samples are held out together only if their whitened correlation exceeds this."""
+    max_duplicate_threshold: float = 0.99
+    max_duplicate_features: int = 2048
+    """The correlations are computed from at most this many whitened values."""
+    duplicate_probe_count: int = 64
+    """Their standard error is estimated from this many samples."""
+    max_duplicate_links: int = 8
     max_group_fraction: float = 0.25
     """No such group grows beyond this fraction of the samples."""
 
@@ -160,6 +189,8 @@ class FitSettings:
     min_cells_per_component: int = 10
     component_significance: float = 3.0
     """A component counts if the separable fit misses its pattern by this multiple of the squared sampling error."""
+    dependence_sample_count: int = 400
+    """The samples' dependence, which that error includes, is estimated from this many."""
     min_relative_pattern_error: float = 0.5
     """The error must also exceed this fraction of the pattern's norm. Many samples make any error significant."""
     taper_widths: tuple[tuple[str, float], ...] = (("narrow", 0.1), ("medium", 0.3), ("wide", 0.62))
@@ -172,6 +203,8 @@ class FitSettings:
     """A longer mode is tapered as a surface, not as an axis."""
     taper_cutoff: float = 4.0
     """The heat kernel's eigenvalues are cut off near ``exp(-taper_cutoff)``."""
+    taper_cutoff_power: int = 6
+    """A sharper cutoff would make the root less sparse."""
     max_dense_taper_rank: int = 20
     """A root of higher rank is made sparse. A lower rank has no more entries in a row than a sparse root's panels."""
     max_center_taper: float = 0.8
@@ -196,7 +229,7 @@ class FitSettings:
     min_training_samples: int = 3
     max_all_folds_values: int = 2**14
     """Below this many values, every fold is held out in turn; from here, two are."""
-    min_single_fold_values: int = 2**22
+    min_single_fold_values: int = 2**21
     """From this many values, one is."""
     max_search_rank: int = 12
     max_search_flops: float = 2e10

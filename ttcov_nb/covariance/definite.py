@@ -34,7 +34,7 @@ class NotPositiveDefiniteError(np.linalg.LinAlgError):
 
 
 def _compute_smallest_train_eigenvalue(covariance: Covariance, config: Config) -> float:
-    """Exact for a small matrix, and a Lanczos estimate from above for a large one."""
+    """Exact for a small matrix, and a Lanczos upper bound for a large one."""
     support = covariance.support
     if not support.any():
         return 0.0

@@ -161,7 +161,7 @@ class WhitenedSystem(IterativeSystem):
         return LogDeterminant(float(estimates.mean()), float(estimates.std(ddof=1) / len(estimates) ** 0.5))
 
     def estimate_smallest_whitened_eigenvalue(self, atol: float) -> float:
-        """That of A, from above."""
+        """An upper bound on the smallest eigenvalue of A, which converges to it."""
         mask = self.preconditioner.whitened_mask
         start = (np.random.default_rng(0).normal(size=mask.shape) * mask).astype(self._dtype)
         estimates = estimate_from_ritz_values(

@@ -1,4 +1,4 @@
-"""The one place that chooses how to solve with the covariance of observed values."""
+"""Select how to solve with the covariance of observed values, from their number and the task."""
 
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple

@@ -6,6 +6,7 @@ from typing import Protocol
 from ..config import DEFAULT_CONFIG, Config
 from ..data.samples import Samples, is_dask_array
 from ..kernels.parity import compute_packed_size
+from ..linalg.eigen import MIN_RESOLVING_STEPS
 from ..runtime import Ranks, Shape
 from ..runtime.memory import require_memory
 from .basis import Basis
@@ -64,12 +65,14 @@ def _estimate_implicit_flops(sample_count: int, shape: Shape, ranks: Ranks, n_it
     return (5 * n_iter + 8) * estimate_pass_flops(sample_count, shape, ranks)
 
 
-def _estimate_packed_flops(sample_count: int, shape: Shape, n_iter: int) -> float:
-    """Estimate the cost of Algorithm 1 on packed moments at low ranks: packing, one Gram matrix and the reads."""
+def _estimate_packed_flops(sample_count: int, shape: Shape, n_iter: int, is_approximate: bool) -> float:
+    """Estimate the cost of Algorithm 1 on packed moments at low ranks: packing, the first SVD and the reads."""
     p, q, r = shape
-    gram_flops = min(p * p, q * q * r * r) / 2
+    svd_flops = min(p * p, q * q * r * r) / 2
+    if is_approximate:  # A few Lanczos steps replace the Gram matrix.
+        svd_flops = min(svd_flops, 2 * MIN_RESOLVING_STEPS * _FLOPS_PER_READ)
     read_flops = 2 * (n_iter + 1) * _FLOPS_PER_READ
-    return compute_packed_size(p, q, r) * (2.0 * sample_count + gram_flops + read_flops)
+    return compute_packed_size(p, q, r) * (2.0 * sample_count + svd_flops + read_flops)
 
 
 def is_packing_preferred(
@@ -78,7 +81,7 @@ def is_packing_preferred(
     """Whether to pack the covariance. Exact steps may cost twice the implicit ones, unless ``is_approximate``."""
     if compute_packed_size(*shape) > config.max_packed_values:
         return False
-    packed_flops = _estimate_packed_flops(sample_count, shape, n_iter)
+    packed_flops = _estimate_packed_flops(sample_count, shape, n_iter, is_approximate)
     implicit_flops = _estimate_implicit_flops(sample_count, shape, ranks, n_iter)
     if is_approximate:
         return packed_flops <= max(config.approximate_negligible_flops, implicit_flops)

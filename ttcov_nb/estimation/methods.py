@@ -76,7 +76,7 @@ def estimate_covariance(request: FitRequest, config: Config, cache: Cache = None
         n_effective=estimate.report.n_effective or measured.statistics.divisor,
         n_empty=measured.empty_count,
         n_gaps=measured.statistics.n_gaps,
-        warnings=estimate.report.warnings + call_cached(cache, find_data_warnings, measured),
+        warnings=estimate.report.warnings + call_cached(cache, find_data_warnings, measured, config),
         sample_options=get_given_options(request.metadata),
         metadata=request.metadata,
     )

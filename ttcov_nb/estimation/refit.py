@@ -24,7 +24,6 @@ from .options import METHODS, FitRequest, Options
 _MAX_DENSE_CELLS = 2048
 _PROBE_COUNT_RANGE = (16, 128)
 _PROBE_VALUES = 2**24
-_RUN_COUNT = 10  # Halves are made of whole runs of samples, so that autocorrelation stays inside them.
 
 
 def create_refit_request(estimate: Estimate, samples: Samples, metadata: SampleMetadata) -> FitRequest:
@@ -56,7 +55,7 @@ def refit_estimate(
     request = create_refit_request(estimate, Samples.from_array(samples, config=config), metadata)
     refitted = estimate_covariance(replace(request, format_cell=format_cell), config)
     lost_cells = np.flatnonzero(np.isnan(refitted.mean) & ~np.isnan(estimate.mean))
-    warnings = describe_refit(lost_cells, (estimate.report.n_samples, len(samples)), format_cell)
+    warnings = describe_refit(lost_cells, (estimate.report.n_samples, len(samples)), format_cell, config)
     report = replace(refitted.report, rank_rule="refit", warnings=refitted.report.warnings + warnings)
     return refitted._replace(report=report)
 
@@ -85,7 +84,7 @@ def compute_frobenius_distance(first: Covariance, second: Covariance | None) -> 
 
 
 def _get_metadata(report: FitReport, sample_count: int, sample_options: Mapping[str, Any]) -> SampleMetadata:
-    """That of the fit: from ``sample_options`` if any is given, and otherwise as the model remembers it."""
+    """The metadata of the fit: from ``sample_options`` if any is given, and otherwise as the model remembers it."""
     if not report.sample_options or any(value is not None for value in sample_options.values()):
         return create_metadata(sample_count, report.centered, **sample_options)
     names = " and ".join(f"{name}=" for name in report.sample_options)
@@ -106,7 +105,7 @@ def estimate_sampling_error(
     metadata = _get_metadata(estimate.report, sample_count, sample_options)
     runs = metadata.groups
     if runs is None:
-        runs = np.arange(sample_count) * min(_RUN_COUNT, sample_count) // sample_count
+        runs = np.arange(sample_count) * min(config.halving_run_count, sample_count) // sample_count
     run_count = runs.max() + 1
 
     def refit_half(is_included: Array) -> Covariance:

@@ -274,7 +274,7 @@ class Layout:
 
     def get_indexers(self, indexers: Any, method: str | None) -> Any:
         """Convert indexers by label to indexers for `select`."""
-        raise TypeError("this model was fitted to a plain array, so it has no labels. Select by position, with isel")
+        raise TypeError("this model was fitted to a plain array, so it has no labels. Select by index, with isel")
 
     def select(self, indexers: Any) -> tuple[Layout, list[Array]]:
         """Return the layout of a box of cells, and the selected indices along each of the three modes."""

@@ -70,7 +70,7 @@ def decode_input(schema: Schema, x: Any, parameter: str, check_units: bool) -> x
 def label_series(series: pd.Series, data: xr.DataArray | xr.Dataset, dims: Dims) -> Any:
     """Return a Series as a DataArray if its index names ``dims``, or holds the labels of ``data`` along the only one.
 
-    Any other Series is returned as it is, to be matched by position.
+    Any other Series is returned as it is, to be matched by order.
     """
     if series.index.nlevels > 1 and set(series.index.names) <= set(dims):
         return xr.DataArray.from_series(series)

@@ -36,7 +36,7 @@ def compute_label_tolerance(values: Array, spacing: float) -> float:
 
 
 def get_levels(index: pd.Index) -> list[pd.Index]:
-    """Return the values of each level, by position. pandas would take a position for an integer level name."""
+    """Return the values of each level, in order. pandas would take an index for an integer level name."""
     unnamed_index = index.set_names([None] * index.nlevels)
     return [unnamed_index.get_level_values(level) for level in range(index.nlevels)]
 
@@ -90,7 +90,7 @@ def match_labels(labels: pd.Index, index: pd.Index) -> Array:
 
 
 def match_level_order(labels: pd.Index, index: pd.Index) -> pd.Index:
-    """Return ``labels`` with its levels in the order of their names in ``index``. Unnamed levels match by position.
+    """Return ``labels`` with its levels in the order of their names in ``index``. Unnamed levels match by order.
 
     `pandas.MultiIndex.equals` ignores the names, so two levels with equal values would be taken for each other.
     """

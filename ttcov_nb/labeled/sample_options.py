@@ -68,6 +68,6 @@ def _find_sample_indices(option_labels: pd.Index, sample_labels: pd.Index, name:
     if (indices < 0).any():
         raise ValueError(
             f"{name} lacks some of the samples' labels, such as {sample_labels[np.argmax(indices < 0)]!r}. To match "
-            "by position, pass a plain array"
+            "by order, pass a plain array"
         )
     return indices

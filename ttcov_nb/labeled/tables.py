@@ -87,7 +87,7 @@ def require_wide_table(table: pd.DataFrame | pd.Series, name: str) -> None:
 def match_table_labels(labels: pd.Index, index: pd.Index, name: str, index_description: str) -> Array:
     """Return the index of each of ``labels`` in ``index``; raise a ValueError for a duplicate or unknown label.
 
-    Levels are matched by name if both have the same names, and otherwise by position.
+    Levels are matched by name if both have the same names, and otherwise by order.
     """
     labels = match_level_order(labels, index)
     if labels.equals(index) and labels.names == index.names:

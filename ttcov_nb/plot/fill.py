@@ -27,7 +27,7 @@ class FillViews:
     def __init__(self, result: FillResult) -> None:
         record = result._record
         filler = result._fill.filler
-        # A grid needs a model only for its labels and mask, so the separable start spares the fit of `result.model`.
+        # A grid needs a model only for its labels and mask, so the separable start avoids the fit of `result.model`.
         covariance = DefiniteCovariance.from_whitening(filler.whitening, ~np.isnan(filler.model.means[0]))
         train = TensorTrain.create_identity(record.layout.shape)
         self.grid = Grid(Model(Estimate(covariance, filler.model.means[0], train, FitReport()), record.layout))

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import ndtr
 lazy from scipy.stats import rankdata
 
+from ...config import Config
 from ...runtime import Array
 from ..data_warnings import format_list
 from .cross_validation import Candidate, CrossValidation
@@ -13,8 +14,6 @@ from .outliers import Exclusions
 from .training import TrainingData
 
 NARROW_INTERVALS = "will be too narrow"  # A warning with these words fails the verdict of `plot.verdict`.
-_MAX_HELD_OUT_DISTANCE = 1.3  # per cell; at this, 95% intervals cover 91%
-_DRIFT_FALSE_ALARM_RATE = 0.01
 
 
 def describe_exclusions(exclusions: Exclusions, format_cell: Callable[[int], str]) -> tuple[str, ...]:
@@ -46,24 +45,25 @@ def _compute_rank_sum_p_value(values: Array, is_test: Array) -> float:
     return float(ndtr((ranks.mean() - ranks[is_test].mean()) / np.sqrt(variance + 1e-300)))
 
 
-def describe_drift(validation: CrossValidation, candidate: Candidate) -> tuple[str, ...]:
+def describe_drift(validation: CrossValidation, candidate: Candidate, config: Config) -> tuple[str, ...]:
     """Warn if a fold is far from its fit, and its samples are significantly larger than the others.
 
     The test uses only ranks, so its false-alarm rate holds for independent samples of any distribution.
     """
-    level = _DRIFT_FALSE_ALARM_RATE / len(validation.folds)
+    level = config.drift_false_alarm_rate / len(validation.folds)
     distances = [
         score.distance
         for fold, score in zip(validation.folds, candidate.fold_scores)
-        if score.distance > _MAX_HELD_OUT_DISTANCE
+        if score.distance > config.max_held_out_distance
         and _compute_rank_sum_p_value(validation.mean_squares, fold.is_test) < level
     ]
     if not distances:
         return ()
     return (
         f"Some held-out samples score far worse than the fitted ones: their squared distance is {max(distances):.3g} "
-        f"per cell, where 1 is calibrated. The samples drift or cluster (p < {_DRIFT_FALSE_ALARM_RATE}), so intervals "
-        f"for new samples {NARROW_INTERVALS}. Remove the drift, or pass classes=.",
+        "per cell, where 1 is calibrated. The samples drift or cluster "
+        f"(p < {config.drift_false_alarm_rate}), so intervals for new samples {NARROW_INTERVALS}. Remove the drift, or "
+        "pass classes=.",
     )
 
 

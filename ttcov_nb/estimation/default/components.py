@@ -26,7 +26,6 @@ from .training import TrainingData
 
 _MIN_EIGENVALUE_RATIO = 1e-6  # A weaker component is rounding error in single precision.
 _EIGENVECTOR_RTOL = 1e-10
-_DEPENDENCE_SAMPLES = 400
 
 
 class Components(NamedTuple):
@@ -63,16 +62,16 @@ def _compute_patterns(rows: Array, count: int) -> Array:
     return to_double(cast_to_precision(rows, vectors[: max(count, 0)].conj()) @ rows)
 
 
-def _compute_dependence_inflation(samples: Samples, groups: Array | None) -> float:
+def _compute_dependence_inflation(samples: Samples, groups: Array | None, config: Config) -> float:
     """How much dependence raises the variance of a sample covariance: each sample's summed squared correlations.
 
     They are those within its group, where there are ``groups``, and at least those of an AR(1) series.
     """
-    inflation = compute_ar1_inflation(samples.source[:_DEPENDENCE_SAMPLES])
+    inflation = compute_ar1_inflation(samples.source[: config.dependence_sample_count])
     if groups is None:
         return inflation
     codes = groups[samples.sample_indices]
-    indices = np.argsort(codes, kind="stable")[:_DEPENDENCE_SAMPLES]
+    indices = np.argsort(codes, kind="stable")[: config.dependence_sample_count]
     gram = compute_gram(samples.source[indices].reshape(len(indices), -1))
     is_same_group = codes[indices] == codes[indices, None]
     squared_products = square_magnitude(to_double(gram))
@@ -88,7 +87,7 @@ def count_leading_components(training: TrainingData, groups: Array | None, confi
     """
     scaling = fit_cell_scales(training.separable, training.row_variance, training.statistics.count, config.cell_power)
     subset = standardize_samples(training.rows.take_subset(), scaling.inverse_scales, config)
-    inflation = _compute_dependence_inflation(subset, groups)
+    inflation = _compute_dependence_inflation(subset, groups, config)
     sample_limit = subset.divisor / inflation // config.min_samples_per_component
     cell_limit = subset.cell_count // config.min_cells_per_component
     max_count = max(1, int(min(config.max_components, sample_limit, cell_limit)))

@@ -10,9 +10,6 @@ from ...linalg.dense import compute_gram
 from ...linalg.elementwise import invert_nonzero, square_magnitude
 from ...runtime import Array
 
-# The degrees of freedom of the mean squares are estimated from at most this many samples, and this many values.
-_MAX_COMPARED_SAMPLES = 48
-_MAX_COMPARED_VALUES = 2**22
 _MIN_RELATIVE_SIZE = 1e-24  # Below this, a mean square is rounding error.
 _MAX_SQUARED_AUTOCORRELATION = 0.9
 
@@ -48,7 +45,7 @@ def compute_sample_scales(samples: Samples, mean_squares: Array, weights: Array,
 
     Those are about chi-squared. Their degrees of freedom are the inverse of the mean squared cosine between samples.
     """
-    count = min(len(samples), _MAX_COMPARED_SAMPLES, max(4, _MAX_COMPARED_VALUES // samples.cell_count))
+    count = min(len(samples), config.max_compared_samples, max(4, config.max_compared_values // samples.cell_count))
     compared = samples.take(np.linspace(0, len(samples) - 1, count).astype(int))
     gram = compute_gram(np.nan_to_num(compared.to_array().reshape(count, -1)))
     inverse_norms = invert_nonzero(gram.diagonal().real)

@@ -15,10 +15,6 @@ from ..separable.flip_flop import compute_aspect_ratios
 from ..separable.scaling import standardize_samples, whiten_samples
 from .training import TrainingData
 
-_MAX_FEATURES = 2048
-_PROBE_COUNT = 64
-_NEIGHBOR_COUNT = 8  # Each sample is linked to at most this many others.
-_MAX_THRESHOLD = 0.99
 _BLOCK_VALUES = 2**22
 _MAD_TO_STD = 1.4826
 
@@ -34,15 +30,15 @@ def _compute_features(training: TrainingData, sample_indices: Array, config: Con
     samples = training.rows.take(np.isin(training.rows.sample_indices, sample_indices))
     standardized = standardize_samples(samples, whitening.inverse_scales * training.statistics.support, config)
     whitened = whiten_samples(standardized, whitening).to_array().reshape(len(samples), -1)
-    stride = ceil(whitened.shape[1] / _MAX_FEATURES)
+    stride = ceil(whitened.shape[1] / config.max_duplicate_features)
     features = np.ascontiguousarray(to_single(whitened[:, ::stride]))
     features = features.view(np.float32)  # A complex column becomes two.
     return features * to_single(invert_nonzero(np.linalg.norm(features, axis=1, keepdims=True)))
 
 
-def _find_neighbors(features: Array) -> tuple[Array, Array]:
+def _find_neighbors(features: Array, config: Config) -> tuple[Array, Array]:
     """The indices of the samples that each one correlates with most, itself included, and those correlations."""
-    count = min(_NEIGHBOR_COUNT + 1, len(features))
+    count = min(config.max_duplicate_links + 1, len(features))
 
     def search_block(rows: slice) -> tuple[Array, Array]:
         correlations = features[rows] @ features.T
@@ -71,15 +67,17 @@ def find_duplicate_groups(training: TrainingData, sample_indices: Array, config:
     """
     features = _compute_features(training, sample_indices, config)
     sample_count = len(features)
-    probes = np.unique(np.linspace(0, sample_count - 1, _PROBE_COUNT).astype(int))
+    probes = np.unique(np.linspace(0, sample_count - 1, config.duplicate_probe_count).astype(int))
     lags = np.abs(probes[:, None] - np.arange(sample_count))
     distant_correlations = (features[probes] @ features.T)[lags > sample_count / (2 * config.fold_count)]
     standard_error = _MAD_TO_STD * np.median(np.abs(distant_correlations - np.median(distant_correlations)))
-    threshold = np.clip(config.duplicate_z_score * standard_error, config.min_duplicate_correlation, _MAX_THRESHOLD)
+    threshold = np.clip(
+        config.duplicate_z_score * standard_error, config.min_duplicate_correlation, config.max_duplicate_threshold
+    )
     if np.count_nonzero(distant_correlations > threshold) < len(probes) / 10:
         return None
 
-    clusters = _merge_neighbors(*_find_neighbors(features), threshold, config.max_group_fraction * sample_count)
+    clusters = _merge_neighbors(*_find_neighbors(features, config), threshold, config.max_group_fraction * sample_count)
     # The clusters differ in size, so consecutive ones are joined into groups of about equal size.
     codes, _ = pd.factorize(clusters)
     sizes = np.bincount(codes)

@@ -117,7 +117,7 @@ def _record_selection(
         separable_score=_to_log_likelihood(validation.separable_score, is_complex),
         mean_distance=candidate.score.distance,
         held_out_coverage=candidate.score.coverage,
-        warnings=describe_drift(validation, candidate),
+        warnings=describe_drift(validation, candidate, validation.folds[0].training.config),
     )
 
 

@@ -7,9 +7,6 @@ from ...runtime import Array
 from ..measurement import MeasuredSamples
 from .downweighting import compute_distinct_quantile
 
-_SCREENING_Z_SCORE = 6  # Only a cell with a value beyond this, or with a quarter of its sum of squares, is examined.
-_SPREAD_QUANTILE = 0.8
-
 
 def find_continuous_cells(measured: MeasuredSamples) -> Array:
     """The cells that vary, except those that often equal their minimum or maximum, as rain and sea ice do.
@@ -38,12 +35,12 @@ def _compute_class_medians(values: Array, classes: Array, class_count: int) -> A
 def find_extreme_values(measured: MeasuredSamples, is_continuous: Array, config: Config) -> Array:
     """Values beyond a fence about their class's median, which widens with the size of the rest of their sample.
 
-    Returns one row per value: its sample's position, and its cell's flat index.
+    Returns one row per value: its sample's index, and its cell's flat index.
     """
     statistics = measured.statistics
     mean_parts = statistics.mean[..., None].view(float)
     max_deviation = np.maximum(statistics.maximum - mean_parts, mean_parts - statistics.minimum).max(axis=-1)
-    screening_limit = np.minimum(statistics.count / 4, _SCREENING_Z_SCORE**2) * statistics.variance
+    screening_limit = np.minimum(statistics.count / 4, config.screening_z_score**2) * statistics.variance
     is_examined = (
         is_continuous & (statistics.count >= config.min_outlier_samples) & (max_deviation**2 > screening_limit)
     )
@@ -59,7 +56,7 @@ def find_extreme_values(measured: MeasuredSamples, is_continuous: Array, config:
     classes = statistics.metadata.classes
     medians = _compute_class_medians(values, classes[subset.sample_indices], len(statistics.means))
     deviations = np.abs(values - medians[classes[subset.sample_indices]])
-    spread = np.nanquantile(deviations, _SPREAD_QUANTILE, axis=0, method="lower")
+    spread = np.nanquantile(deviations, config.extreme_value_quantile, axis=0, method="lower")
     fence = np.where(spread > 0, config.extreme_value_fence * spread, np.inf)
     if np.all(max_deviation.ravel()[cells] + np.abs(medians - statistics.mean.ravel()[cells]) <= fence):
         return np.zeros((0, 2), int)

@@ -23,9 +23,6 @@ from .likelihood import get_squared_limit
 from .outliers import screen_samples
 from .training import TrainingData
 
-_GAP_FRACTION = 0.3
-_MAX_IMPUTED_VALUES = 2**16  # in each fold
-
 
 def _iterate_refits(request: FitRequest, config: Config) -> Iterator[tuple[Array, Gaussian, Array]]:
     """For each fold: its mask, the refit to the other folds, and its samples less that fit's class means."""
@@ -62,9 +59,9 @@ def compute_gap_coverage(request: FitRequest, config: Config) -> float:
         center = np.unravel_index(rng.choice(np.flatnonzero(support)), support.shape)
         correlations = gaussian.get_solver_state().covariance.mode_correlations
         proximity = form_outer_product([np.abs(matrix[label]) for matrix, label in zip(correlations, center)])
-        is_gap = support & (proximity >= np.quantile(proximity[support], 1 - _GAP_FRACTION))
+        is_gap = support & (proximity >= np.quantile(proximity[support], 1 - config.checked_gap_fraction))
 
-        truth = rng.permutation(deviations)[: ceil(_MAX_IMPUTED_VALUES / support.size)]
+        truth = rng.permutation(deviations)[: ceil(config.max_checked_values / support.size)]
         hidden = np.where(is_gap, np.nan, truth)
         squared_errors = square_magnitude(gaussian.impute(hidden) - truth)[:, is_gap]
         variances = gaussian.compute_imputation_std(hidden, None)[:, is_gap] ** 2

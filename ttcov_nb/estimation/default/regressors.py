@@ -20,13 +20,7 @@ from ..measurement import MeasuredSamples
 
 NO_REGRESSORS = np.zeros((0, 0))
 
-_MAX_SAMPLES = 8192  # With more, a regression removes a negligible fraction of the degrees of freedom.
-_MIN_SERIES_COUNT = 256
-_MIN_SKEWNESS = 1.001  # A constant hat matrix, that of the mean alone, has 1.
-_CLIPPING_QUANTILE = 0.8
 _RANK_RTOL = 1e-4
-_MIN_PHASE_RATIO = 1e-3  # Below this, the longest period wins over its divisors.
-_MIN_PAIR_CORRELATION = 0.75  # Between the 1/2 of differences and the 1 of anomalies, for phases of two samples.
 _GAP_FILLING_ROUNDS = 10
 
 
@@ -63,7 +57,7 @@ def _find_null_regressors(series: Array, config: Config) -> Array:
     gap_indices = np.flatnonzero(smallest[1:] > config.min_gram_gap * smallest[:-1])
     null_vectors = eigenvectors[:, : gap_indices.max(initial=-1) + 1]
     hat_entries = (null_vectors @ null_vectors.T)[np.triu_indices(sample_count, 1)]
-    is_regression = np.mean(hat_entries**3) > _MIN_SKEWNESS * np.mean(hat_entries**2) ** 1.5
+    is_regression = np.mean(hat_entries**3) > config.min_hat_skewness * np.mean(hat_entries**2) ** 1.5
     return null_vectors if is_regression else null_vectors[:, :0]
 
 
@@ -88,16 +82,16 @@ def _find_periodic_regressors(series: Array, sample_indices: Array, observed_fra
     times = sample_indices - sample_indices[0]
     sample_count = times[-1] + 1
     observed_fraction *= len(sample_indices) / sample_count
-    selected = series[:, :: ceil(series.shape[1] / _MIN_SERIES_COUNT)]
+    selected = series[:, :: ceil(series.shape[1] / config.min_series_count)]
     series = np.zeros((sample_count, selected.shape[1]))
     series[times] = selected
     periods = np.arange(2, sample_count // 2 + 1)
     # Clipping the spectrum keeps a strong cycle from dominating the test.
     vectors, singular_values = compute_left_svd(series)
     nonzero_values = singular_values[singular_values > _RANK_RTOL * singular_values[0]]
-    clipped = np.minimum(singular_values, np.quantile(nonzero_values, _CLIPPING_QUANTILE))
+    clipped = np.minimum(singular_values, np.quantile(nonzero_values, config.spectrum_clipping_quantile))
     effective_series_count = np.sum(clipped**2) ** 2 / np.sum(clipped**4)
-    ratios = np.clip(_compute_phase_ratios(vectors * clipped, periods), _MIN_PHASE_RATIO, 1)
+    ratios = np.clip(_compute_phase_ratios(vectors * clipped, periods), config.min_phase_ratio, 1)
     # The root of the likelihood ratio statistic for a variance.
     z_scores = np.sqrt((periods - 1) * effective_series_count * (ratios - 1 - np.log(ratios)))
     best = z_scores.argmax()
@@ -115,7 +109,7 @@ def _find_periodic_regressors(series: Array, sample_indices: Array, observed_fra
         distant_sum = autocovariance[distant_lags].sum() / autocovariance[0] * sample_count / observed_fraction
         is_equicorrelated = -distant_sum / np.sum(sample_count - distant_lags) > correlation / 2
     else:
-        is_equicorrelated = correlation > _MIN_PAIR_CORRELATION
+        is_equicorrelated = correlation > config.min_pair_correlation
     is_significant = z_scores[best] > config.climatology_z_score
     if is_significant and is_equicorrelated and explained_fraction > config.max_explained_fraction:
         return form_indicators(times % periods[best])
@@ -143,11 +137,15 @@ def find_regressors(measured: MeasuredSamples, config: Config) -> Array:
     samples = measured.samples
     statistics = measured.statistics
     sample_count = len(samples)
-    is_examined = sample_count >= config.min_outlier_samples and np.ptp(samples.sample_indices) < _MAX_SAMPLES
+    is_examined = (
+        sample_count >= config.min_outlier_samples and np.ptp(samples.sample_indices) < config.max_regression_samples
+    )
     if not is_examined or not statistics.support.any():
         return NO_REGRESSORS
     uses_gram = sample_count <= min(config.max_gram_samples, statistics.support.sum() / 1.5)
-    series = _read_series(measured, max(_MIN_SERIES_COUNT, 4 * sample_count) if uses_gram else _MIN_SERIES_COUNT)
+    series = _read_series(
+        measured, max(config.min_series_count, 4 * sample_count) if uses_gram else config.min_series_count
+    )
     if not series.size:
         return NO_REGRESSORS
 

@@ -17,7 +17,6 @@ from ...linalg.elementwise import invert_nonzero, to_double, to_single
 from ...runtime import Array, Shape
 
 _DIFFUSION_TIMES = np.geomspace(1e-2, 1e7, 200)
-_CUTOFF_POWER = 6  # A sharper cutoff would make the root less sparse.
 
 
 class LabelGraph(NamedTuple):
@@ -59,7 +58,7 @@ def _form_laplacian(correlations: Array, neighbor_count: int) -> Array:
 
 def _compute_root_eigenvalues(exponents: Array, config: Config) -> Array:
     """``exp(-t lambda / 2)``, cut off smoothly. Its tail would add small-scale variance that smooth fields lack."""
-    return np.exp(-exponents / 2 - (exponents / config.taper_cutoff) ** _CUTOFF_POWER)
+    return np.exp(-exponents / 2 - (exponents / config.taper_cutoff) ** config.taper_cutoff_power)
 
 
 def _find_diffusion_time(eigenvalues: Array, width: float, config: Config) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-lazy from scipy.optimize import nnls  # Dask workers never use it, and are spared its memory.
+lazy from scipy.optimize import nnls  # Dask workers never use it, and so do not load it.
 
 from ...config import Config
 from ...runtime import Array

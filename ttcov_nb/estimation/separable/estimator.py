@@ -15,8 +15,6 @@ from ..measurement import MeasuredSamples
 from .flip_flop import compute_aspect_ratios, rescale_to_trace, run_flip_flop
 from .imputation import impute_samples
 
-_MAX_UNSHRUNK_RATIO = 0.5  # Beyond this length over fiber count, the maximum-likelihood fit is ill-conditioned.
-
 
 def to_kronecker_train(whitening: Whitening) -> TensorTrain:
     """The product of the modes' covariances in the units of their labels, as a train of ranks (1, 1)."""
@@ -29,7 +27,7 @@ def fit_kronecker(measured: MeasuredSamples, config: Config, allow_shrinkage: bo
     deviations, statistics, start = impute_samples(measured, np.ones(len(measured.samples)), config.imputation, config)
     start = replace(start, cell_scales=None)
     shrinkage = tuple(
-        float(ratio / (1 + ratio)) if allow_shrinkage and ratio > _MAX_UNSHRUNK_RATIO else 0.0
+        float(ratio / (1 + ratio)) if allow_shrinkage and ratio > config.max_unshrunk_ratio else 0.0
         for ratio in compute_aspect_ratios(start, statistics)
     )
     standardized = statistics.weight_samples(deviations).map(lambda block, _: block * start.inverse_scales)

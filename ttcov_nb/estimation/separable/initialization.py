@@ -16,9 +16,6 @@ from ...linalg.kronecker import form_outer_product, get_other_axes, unfold_batch
 from ...runtime import Array
 from .flip_flop import shrink_to_diagonal
 
-_FIBER_SHRINKAGE = 0.3  # times a mode's length over its number of complete fibers
-_PAIRWISE_SHRINKAGE = 0.05
-
 
 def _compute_rounding_variance(statistics: CellStatistics) -> Array:
     """The variance that float32 storage adds to each cell whose largest value is a float32 number."""
@@ -29,7 +26,7 @@ def _compute_rounding_variance(statistics: CellStatistics) -> Array:
 
 
 def _sum_complete_fibers(inverse_scales: Array, has_gaps: bool, block: Array) -> Array:
-    """For each mode: the Gram matrix of the fibers without a gap, and at each position their sum and their count."""
+    """For each mode: the Gram matrix of the fibers without a gap, and their sums and counts over the samples."""
     x = block * inverse_scales
     x[:, inverse_scales == 0] = 0.0
     sums = np.empty((3, 3), object)
@@ -86,7 +83,7 @@ def initialize_whitening(deviations: Samples, statistics: CellStatistics, config
     has_gaps = bool(statistics.n_gaps or np.isnan(inverse_scales).any())
     fiber_sums = deviations.sum_blocks(partial(_sum_complete_fibers, inverse_scales, has_gaps))
     for mode, (gram, sums, counts) in enumerate(fiber_sums):
-        # The complete fibers at one position have a mean of their own.
+        # The complete fibers at one index of the other modes have a mean of their own.
         scaled_means = sums * np.sqrt(invert_nonzero(counts)) * np.ones(statistics.shape) * center
         mean_fibers = unfold_batch(scaled_means[None], mode)
         gram = gram - mean_fibers @ conjugate_transpose(mean_fibers)
@@ -98,10 +95,10 @@ def initialize_whitening(deviations: Samples, statistics: CellStatistics, config
         if fiber_count >= 2 * label_count > 2 and (gram.diagonal().real[varies] > 0).all():
             label_rounding = np.sum(rounding_variance * counts, axis=get_other_axes(mode))
             span = span @ _find_range(gram[np.ix_(varies, varies)], label_rounding[varies], config)
-            covariances[mode] = shrink_to_diagonal(gram, _FIBER_SHRINKAGE * label_count / fiber_count)
+            covariances[mode] = shrink_to_diagonal(gram, config.initial_fiber_shrinkage * label_count / fiber_count)
         elif np.ndim(counts) and label_count > 1:
             pairwise = _compute_pairwise_covariance(deviations.source * inverse_scales, mode)
-            covariances[mode] = shrink_to_diagonal(pairwise, _PAIRWISE_SHRINKAGE)
+            covariances[mode] = shrink_to_diagonal(pairwise, config.initial_pairwise_shrinkage)
         spans.append(span)
 
     identity = Whitening(label_scales, tuple(spans), tuple(np.ones(span.shape[1]) for span in spans))

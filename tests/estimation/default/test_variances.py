@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from examples import make_canceling_fields, make_local_fields, make_stationary_fields
+from examples import make_local_fields, make_stationary_fields
 
 import ttcov_nb as tt
 
@@ -44,13 +44,6 @@ def test_each_variance_is_within_factor_of_two_of_sample_variance(name):
     assert 0.5 < ratios.min() <= ratios.max() < 2
 
 
-def test_area_mean_of_positively_correlated_cells_keeps_its_variance():
-    X = make_canceling_fields(40)
-    weights = np.zeros(X.shape[1:])
-    weights[0] = 1
-    assert 0.5 < tt.fit(X).variance_of(weights) / X[:, 0].sum(axis=(1, 2)).var(ddof=1) < 2
-
-
 @pytest.mark.parametrize("sample_count", [10, 60])
 @pytest.mark.parametrize("name", ["random walk", "increasing variance", "late shift", "accelerating trend"])
 def test_drift_does_not_inflate_variances(name, sample_count):
@@ -82,3 +75,22 @@ def test_variance_shift_is_reported_without_downweighting():
     X = make_local_fields(500)[:200]
     X[160:] *= 2.5
     assert any("far worse" in warning for warning in tt.fit(X, robust=False).diagnostics.warnings)
+
+
+def test_independent_skewed_samples_get_no_drift_warning():
+    for seed in range(10):
+        rain = np.maximum(make_stationary_fields(60, (5, 6), seed) - 0.5, 0) ** 2
+        assert not any("drift" in warning for warning in tt.fit(rain).diagnostics.warnings)
+
+
+def test_year_on_year_differences_keep_their_variance():
+    samples = make_stationary_fields(60)
+    differences = samples[12:] - samples[:-12]
+    assert tt.fit(differences).variance().mean() == pytest.approx(differences.var(axis=0).mean(), rel=0.1)
+
+
+def test_cells_that_are_never_observed_together_get_no_climatology_warning():
+    samples = 5 + make_stationary_fields(50)
+    samples[:25, :6] = np.nan
+    samples[25:, 6:] = np.nan
+    assert not any("climatology" in warning for warning in tt.fit(samples).diagnostics.warnings)

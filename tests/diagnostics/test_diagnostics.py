@@ -5,7 +5,6 @@ import pytest
 import reference
 from examples import DIMS, fit_with_config, make_data_array, make_smooth_fields
 from numpy.testing import assert_allclose
-from scipy.linalg import subspace_angles
 
 import ttcov_nb as tt
 from ttcov_nb.config import Config
@@ -78,13 +77,12 @@ def test_changes_decrease_with_each_iteration():
     assert np.all(np.diff(changes) < 0)
 
 
-def test_sin_theta_matches_scipy():
-    model = tt.fit(X, (2, 3), "hardtth")
-    expected = []
-    for fitted, true in zip(model.factors[::2], TRUTH.factors[::2]):
-        angles = subspace_angles(fitted.reshape(len(fitted), -1).T, true.reshape(len(true), -1).T)
-        expected.append(np.sin(angles.max()))
-    assert_allclose(model.diagnostics.sin_theta(TRUTH), expected)
+def test_sin_theta_is_the_sine_of_a_known_rotation():
+    def create_model(first_angle, last_angle):
+        U, V = (np.diag([np.cos(angle), np.sin(angle)])[None] for angle in (first_angle, last_angle))
+        return tt.from_factors(U, np.eye(3)[None, None], V)
+
+    assert_allclose(create_model(0.3, 0.2).diagnostics.sin_theta(create_model(0.7, 1.1)), np.sin([0.4, 0.9]))
 
 
 def test_theorem_terms_match_their_formulas():

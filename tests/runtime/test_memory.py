@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ttcov_nb.runtime.memory import get_available_memory
+from ttcov_nb.runtime.memory import _read_slurm_bytes, get_available_memory
 
 CGROUP_CASES = {
     "limit of an ancestor": (
@@ -89,3 +89,9 @@ for call in (
     assert "Split the mode" in long_mode_message
     assert "2,000 EOFs would need" in eofs_message
     assert "Factors of" in simulation_message
+
+
+@pytest.mark.parametrize("text", ["3G", "3072", "3072M", "3gb"])
+def test_slurm_memory_may_have_a_suffix(text, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", text)
+    assert _read_slurm_bytes("SLURM_MEM_PER_NODE") == 3 * 2**30

@@ -7,8 +7,9 @@ import xarray as xr
 from examples import make_smooth_fields
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
+import ttcov_nb as tt
 from ttcov_nb.labeled.array_layout import Layout
 from ttcov_nb.labeled.prepare import prepare_array_or_table, prepare_samples
 
@@ -75,3 +76,13 @@ def test_array_layout_decodes_samples_as_fit_does():
     nullable = pd.DataFrame([[1, None], [2, 3]], dtype="Int64")
     for data in (packed, nullable):
         assert_array_equal(Layout.from_shape((2,)).read_samples(data)[:, 0, :, 0], [[1, np.nan], [2, 3]])
+
+
+@pytest.mark.parametrize("option", ["sample_weight", "classes"])
+def test_levels_of_a_multiindex_are_matched_by_name(option):
+    index = pd.MultiIndex.from_product([range(5), range(5)], names=["subject", "trial"])
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(25, 3)), index)
+    values = pd.Series(1 + index.get_level_values("subject"), index)
+    expected = tt.fit(table, method="kronecker", **{option: values.to_numpy()})
+    actual = tt.fit(table, method="kronecker", **{option: values.swaplevel().sort_index()})
+    assert_allclose(actual.to_dense(), expected.to_dense())

@@ -1,16 +1,19 @@
 """The explorer, driven through its public controls without a browser."""
 
+import base64
 import gc
 import io
 import threading
 import weakref
 
+import IPython.display
+import ipywidgets
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import xarray as xr
 from comm.base_comm import BaseComm
-from examples import DIMS, make_complex_fields, make_data_array, make_dataset, make_smooth_fields
+from examples import DIMS, add_gaps, make_complex_fields, make_data_array, make_dataset, make_smooth_fields
 from numpy.testing import assert_allclose
 from ttcov_nb.widgets.gallery import create_figure, encode_png
 from ttcov_nb.widgets.panels import PANELS
@@ -123,6 +126,7 @@ def test_refits_wait_for_cross_check(explorer, calls):
     explorer.cross_check_button.click()
     assert explorer.cross_check_button.disabled
     assert "above the 95% band" in explorer.panel_labels["Trust"].value
+    assert "in a gap over 30% of the grid" in explorer.panel_labels["Trust"].value
     drawn = explorer.galleries["Trust"].axes[3].lines[0].get_ydata()
     assert_allclose(drawn * FITTED_CELL_COUNT, FIELDS.ttcov.fit(DIMS, ranks=(3, 2)).diagnostics.held_out_distances)
 
@@ -152,7 +156,7 @@ def test_code_names_only_variables_bound_to_the_data():
 
 
 def test_every_control_matches_fit(explorer):
-    best_ranks = explorer.ranks
+    best_score = explorer.model.diagnostics.score
     open_panel(explorer, "Summary")  # It draws nothing.
     explorer.ranks = (2, 22)
     assert explorer.model.ranks == (2, 22) == get_slider_ranks(explorer)
@@ -167,7 +171,7 @@ def test_every_control_matches_fit(explorer):
         assert not (explorer.j_slider.disabled and "lower" in explorer.warning_label.value)
         assert_code_reproduces_model(explorer)
     explorer.best_ranks_button.click()
-    assert explorer.ranks == best_ranks
+    assert explorer.model.diagnostics.score >= best_score
     explorer.k_slider.value = 19
     explorer.middle_mode_dropdown.value = 2
     explorer.k_slider.value = 16
@@ -204,6 +208,8 @@ def test_star_marks_best_score_among_fits(explorer):
     assert f"{best_ranks}, score {scores[best_ranks]:.4f}\n" in ax.get_title()
     assert ax.get_title().endswith(f"(7, 14), score {scores[7, 14]:.4f}")
     assert "Move J and K" in explorer.panel_labels["Ranks"].value
+    explorer.best_ranks_button.click()
+    assert explorer.ranks == best_ranks
 
 
 def test_rank_hint_matches_method():
@@ -420,3 +426,78 @@ def test_fits_share_cache_and_close_frees_it(monkeypatch):
     assert "ranks=(1, 2)" in explorer.code
     with pytest.raises(RuntimeError, match="closed"):
         explorer.ranks = (2, 2)
+
+
+def test_fill_panel_fills_once_and_follows_the_time_and_the_click(monkeypatch):
+    data = make_data_array(add_gaps(X, 0.2))
+    expected = data.ttcov.fill(DIMS, "time")
+    explorer = data.ttcov.explore(DIMS, "time")
+    gallery = explorer.galleries["Fill"]
+    explorer.tabs.selected_index = explorer.tabs.titles.index("Fill")
+    with monkeypatch.context() as patch:
+        patch_to_raise(patch, tt.FillResult, "__init__", AssertionError("filled again"))
+        explorer.time_slider.value = 9
+        to_figure_fractions = gallery.axes[1].transData + gallery.axes[1].figure.transFigure.inverted()
+        gallery.click(1, *to_figure_fractions.transform((-16.3, 17.0)))
+
+    for ax, field in zip(gallery.axes, (data, expected.filled, expected.std)):
+        assert_allclose(ax.collections[0].get_array().filled(np.nan), field[9, 0])
+    assert_allclose(gallery.axes[3].lines[0].get_ydata(), expected.filled[:, 0, 3, 4])
+    explorer.validate_button.click()
+    assert f"{expected.validate().rms_error.iloc[0]:.3g}" in explorer.panel_labels["Fill"].value
+
+
+def test_typed_rank_is_used_or_refused_with_its_cause(explorer):
+    explorer.ranks = (1, 1)
+    explorer.k_input.value = 23
+    assert explorer.ranks == get_slider_ranks(explorer) == (1, 23)
+    explorer.k_input.value = 26
+    assert explorer.k_input.value == 23
+    assert "at most (9, 25)" in explorer.status_label.value
+
+
+def test_search_that_ends_at_its_limit_says_so():
+    samples = tt.simulate.tensor_train(20_000, (5, 5), (15, 15), seed=0).samples
+    explorer = xr.DataArray(samples, dims=("time", "y", "x")).ttcov.explore(("y", "x"))
+    explorer.best_ranks_button.click()
+    assert "ended at its limit, ranks (12, 12)" in explorer.status_label.value
+
+
+def test_picture_is_saved_at_print_resolution(explorer, tmp_path):
+    explorer.galleries["Trust"].save(tmp_path / "trust.png", 1)
+    assert plt.imread(tmp_path / "trust.png").shape[1] > 1200
+
+
+def test_static_copy_follows_the_panel(explorer, monkeypatch):
+    bundles = []
+    handle = IPython.display.DisplayHandle()
+    monkeypatch.setattr(IPython.display, "display", lambda bundle, **_: bundles.append(bundle) or handle)
+    monkeypatch.setattr(handle, "update", lambda bundle, **_: bundles.append(bundle))
+    explorer._ipython_display_()
+    open_panel(explorer, "Variance")
+    assert "<b>Trust</b>" in bundles[1]["text/html"]
+    assert base64.b64encode(explorer.galleries["Variance"].images[1]).decode() in bundles[-1]["text/html"]
+    assert not any("children=" in bundle["text/plain"] for bundle in bundles)
+
+
+@pytest.mark.parametrize("data", [make_data_array(add_gaps(X, 0.1)), make_data_array(X)[:, 0, 0]])
+def test_close_closes_every_widget(data, monkeypatch):
+    created = []
+    monkeypatch.setattr(ipywidgets.Widget, "_widget_construction_callback", created.append)
+    data.ttcov.explore(data.dims[1:], method="kronecker").close()
+    assert len(created) > 50
+    assert [widget for widget in created if widget.comm is not None] == []
+
+
+def test_three_samples_offer_nothing_that_needs_held_out_ones():
+    explorer = make_data_array(X[:3]).ttcov.explore(DIMS)
+    assert "prls" not in explorer.method_dropdown.options
+    assert explorer.cross_check_button.disabled
+    assert "Cross-check" not in explorer.panel_labels["Trust"].value
+
+
+def test_stations_with_a_second_dim_are_mapped_against_their_coordinates():
+    coords = {"lat": ("site", np.arange(20.0)), "lon": ("site", np.arange(20.0) % 7)}
+    data = xr.DataArray(X.reshape(40, 3, 20), coords, ("time", "pollutant", "site"))
+    explorer = data.ttcov.explore(("pollutant", "site"), method="kronecker")
+    assert [dropdown.label for dropdown in explorer.map_dropdowns] == ["site", "its coordinates"]

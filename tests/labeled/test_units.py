@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pint
 import pint_xarray  # noqa: F401
 import pytest
 import xarray as xr
@@ -93,3 +94,29 @@ assert are_equivalent("m s-1", "m/s")
 assert (length + pint.Quantity(1, "m")).magnitude == 2
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def fit_with_attrs(**attrs):
+    values = np.random.default_rng(0).normal(size=(30, 4))
+    data = xr.DataArray(values, dims=("time", "x"), attrs=attrs)
+    return data, data.ttcov.fit(("x",), "time", method="kronecker")
+
+
+@pytest.mark.parametrize(
+    ("attrs", "offset"),
+    [
+        *(({"units": units}, 273.15) for units in ("deg C", "degrees C", "degree Celsius", "degrees_C")),
+        ({"units": "degC", "units_metadata": "temperature: difference"}, 0),
+        ({"units": "Kelvin"}, 0),
+    ],
+)
+def test_kelvin_quantity_is_converted_to_each_spelling(attrs, offset):
+    data, model = fit_with_attrs(**attrs)
+    quantity = pint.UnitRegistry(force_ndarray_like=True).Quantity(data.values + offset, "K")
+    assert_allclose(model.mahalanobis(xr.DataArray(quantity, dims=data.dims)), model.mahalanobis(data))
+
+
+@pytest.mark.parametrize("units", ["m.s-1", "m/s", "meter second-1"])
+def test_udunits_spellings_match(units):
+    data, model = fit_with_attrs(units="m s-1")
+    assert model.score(data.assign_attrs(units=units)) == model.score(data)

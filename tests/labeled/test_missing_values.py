@@ -133,3 +133,13 @@ def test_stale_range_and_undeclared_fill_value_raise():
         flagged.ttcov.fit(DIMS)
     with pytest.raises(ValueError, match="likely a fill value"):
         DA.ttcov.fit(DIMS, method="kronecker").score(flagged)
+
+
+def test_valid_range_of_the_first_file_does_not_mask_the_others(tmp_path):
+    values = np.random.default_rng(0).normal(size=(6, 10, 5))
+    for index, part in enumerate(values):
+        attrs = {"valid_min": part.min(), "valid_max": part.max()}
+        times = {"time": 10 * index + np.arange(10)}
+        xr.Dataset({"t": (("time", "x"), part, attrs)}, times).to_netcdf(tmp_path / f"{index}.nc")
+    with xr.open_mfdataset(sorted(tmp_path.glob("*.nc"))) as dataset, pytest.raises(ValueError, match="valid_m"):
+        dataset.t.load().ttcov.fit(("x",), "time")

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import reference
 import tensorly
+from examples import shapes_and_ranks
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from reference import compute_relative_error
+from reference import compute_relative_error, reconstruct_tensor
 from tensorly.decomposition import tucker
-from test_decomposition_hardtth import reconstruct_tensor, shapes_and_ranks
 
 import ttcov_nb as tt
 

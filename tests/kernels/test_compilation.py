@@ -14,8 +14,8 @@ import numba
 import numpy as np
 import pytest
 import reference
+from examples import create_array
 from numpy.testing import assert_allclose, assert_array_equal
-from test_kernels_values import create_array
 
 import ttcov_nb as tt
 from ttcov_nb.kernels import (
@@ -29,7 +29,7 @@ from ttcov_nb.kernels import (
     unrearrange,
 )
 
-NOTEBOOK_PATH = Path(__file__).parent.parent / "notebooks" / "4_kernels_and_dask.ipynb"
+NOTEBOOK_PATH = Path(__file__).parents[2] / "notebooks" / "4_kernels_and_dask.ipynb"
 
 
 def run_script(script, **environment):

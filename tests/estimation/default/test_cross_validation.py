@@ -107,3 +107,22 @@ def test_two_weighted_groups_are_cross_validated(second_weight):
 def test_small_classes_do_not_inflate_the_pooled_variance():
     samples = np.random.default_rng(0).normal(size=(200, 6, 7))
     assert tt.fit(samples, classes=np.arange(200) % 40).variance().mean() == pytest.approx(1, abs=0.06)
+
+
+def test_separable_samples_mostly_get_ranks_of_one():
+    ranks = [tt.fit(tt.simulate.kronecker(600, (5, 4, 6), seed=seed).samples).ranks for seed in range(10)]
+    assert ranks.count((1, 1)) >= 8
+
+
+@pytest.mark.parametrize("gap_fraction", [0, 0.1])
+def test_selection_is_never_far_below_the_separable_fit(gap_fraction, tmp_path):
+    """Rescaling single cells ruins the correlations of such smooth and heavy-tailed series."""
+    rng = np.random.default_rng(0)
+    series = rng.standard_t(2, (40, 12, 1)) + 0.02 * rng.normal(size=(40, 12, 14)).cumsum(axis=2)
+    samples = np.where(rng.random(series.shape) < gap_fraction, np.nan, series)
+    model = tt.fit(samples)
+    model.save(tmp_path / "model.nc")
+
+    assert model.diagnostics.score >= model.diagnostics.separable_score - 0.05
+    assert tt.load(tmp_path / "model.nc").refit(samples).diagnostics.choices == model.diagnostics.choices
+    assert np.array_equal(tt.fit(samples, model.ranks).to_dense(), model.to_dense())

@@ -3,29 +3,19 @@
 import numpy as np
 import pytest
 import reference
-from examples import fit_with_config, make_traveling_wave
+from examples import fit_with_config, make_traveling_wave, shapes_and_ranks
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from reference import compute_relative_error
+from reference import compute_relative_error, reconstruct_tensor
 from tensorly.decomposition import partial_tucker
 
 import ttcov_nb as tt
 from ttcov_nb.config import Config
 
 
-def reconstruct_tensor(factors):
-    return np.einsum("aj,jbk,ck->abc", *factors)
-
-
 def compute_reference_estimate(S, shape, ranks, n_iter=10):
     return reference.unrearrange(reference.hardtth(reference.rearrange(S, *shape), ranks, n_iter))
-
-
-@st.composite
-def shapes_and_ranks(draw, max_length=5):
-    p, q, r = (draw(st.integers(1, max_length)) for _ in range(3))
-    return (p, q, r), (draw(st.integers(1, min(p * p, 6))), draw(st.integers(1, min(r * r, 6))))
 
 
 @given(shapes_and_ranks(), st.sampled_from([0, 1, 10]))

@@ -1,5 +1,7 @@
 """The methods of ``model.plot``, and the verdict."""
 
+import re
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -149,7 +151,7 @@ def test_outlier_text_separates_count_from_indices():
 )
 def test_each_check_can_fail(coverage, mean_distance, count_above, expected_prefix, expected_passed):
     distances = HeldOutDistances(np.where(np.arange(100) < count_above, 1.3, 1.0), 0.8, 1.2)
-    verdict = check_calibration(coverage, mean_distance, distances)
+    verdict = check_calibration(coverage, mean_distance, distances, gap_coverage=coverage)
     assert verdict.text.startswith(expected_prefix)
     assert verdict.passed is expected_passed
     assert f"{count_above}% of distances are above" in verdict.text
@@ -243,3 +245,71 @@ def test_every_plot_draws_for_any_labels(name):
         axes[0].figure.canvas.draw()
         assert all(ax.has_data() for ax in axes), method
         plt.close(axes[0].figure)
+
+
+def test_verdict_takes_in_large_gaps_and_warnings():
+    assert check_calibration(0.95, 1.0).text.endswith("Large gaps are not checked.")
+    assert check_calibration(0.95, 1.0).passed is None
+    assert check_calibration(0.95, 1.0, gap_coverage=0.78).text.startswith("Overconfident")
+    assert check_calibration(0.95, 1.0, has_interval_warning=True).text.startswith("Overconfident")
+
+
+def test_drift_warning_fails_the_verdict():
+    samples = make_smooth_fields(80, (3, 4, 5)) - 5
+    samples[64:] *= 1.7
+    title = tt.fit(samples).plot.trust()[0].figure.get_suptitle()
+    assert title.startswith("Overconfident")
+    assert "a warning says" in title
+
+
+def test_gap_coverage_of_gaussian_samples_is_nominal():
+    samples = tt.simulate.kronecker(200, (3, 4, 5), seed=0).samples
+    title = tt.fit(samples).plot.trust(samples)[0].figure.get_suptitle()
+    assert int(re.search(r"(\d+)% of those in a gap", title)[1]) == pytest.approx(95, abs=2)
+
+
+def test_sample_eofs_do_not_count_gaps_as_zero():
+    rng = np.random.default_rng(0)
+    complete = rng.normal(size=(60, 1, 1)) + 0.4 * rng.normal(size=(60, 8, 9))
+    data = add_gaps(complete, 0.35)
+    eof_ax = tt.fit(data).plot.trust(data)[2]
+    expected = np.linalg.eigvalsh(np.corrcoef(complete.reshape(60, -1).T))[-1]
+    assert eof_ax.patches[0].get_height() == pytest.approx(expected, rel=0.07)
+
+
+@pytest.mark.parametrize(
+    ("longitudes", "first_edge"),
+    [([-170, -160, 160, 170, 180], 155), ([0, 10, 20, 340, 350], -25), ([170, 180, -170, -160, -150], 165)],
+)
+def test_region_across_the_seam_is_one_map(longitudes, first_edge):
+    data = xr.DataArray(X[:, 0], {"lat": range(4), "lon": longitudes}, ("time", "lat", "lon"))
+    model = data.ttcov.fit(("lat", "lon"), method="kronecker")
+    (ax,) = model.plot.variance()
+    assert_allclose(ax.collections[0].get_coordinates()[0, :, 0], first_edge + 10 * np.arange(6))
+    assert_allclose(get_map_values(ax), model.variance()[:, np.argsort((data.lon.values - first_edge) % 360)])
+    assert ax.xaxis.get_major_formatter()(190) == "170°W"
+
+
+def test_stations_across_the_seam_are_adjacent():
+    coords = {"lat": ("site", [-17, -18, -16, -19]), "lon": ("site", [177, 179, -179, -178])}
+    (ax,) = xr.DataArray(X[:, 0, :, 0], coords, ("time", "site")).ttcov.fit(("site",)).plot.variance()
+    assert_allclose(ax.collections[0].get_offsets()[:, 0], [177, 179, 181, 182])
+
+
+def test_no_cell_is_stretched_over_a_hole():
+    data = xr.DataArray(X[:, 0], {"y": range(4), "x": [0, 1, 2, 9, 10]}, ("time", "y", "x"))
+    (ax,) = data.ttcov.fit(("y", "x"), method="kronecker").plot.variance()
+    assert_allclose(ax.collections[0].get_coordinates()[0, :, 0], [-0.5, 0.5, 1.5, 2.5, 8.5, 9.5, 10.5])
+    assert list(np.isnan(get_map_values(ax)[0])) == [False] * 3 + [True] + [False] * 2
+
+
+@pytest.mark.parametrize(
+    "pattern", ["Air quality monitoring station {}", "Air quality monitoring {} (urban background site)"]
+)
+def test_long_labels_show_what_distinguishes_them(pattern):
+    names = ["Dongsi", "Tiantan", "Wanliu", "Shunyi"]
+    data = xr.DataArray(X[:, 0, :, 0], {"site": [pattern.format(name) for name in names]}, ("time", "site"))
+    (ax,) = data.ttcov.fit(("site",)).plot.variance()
+    for name, label in zip(names, ax.get_xticklabels(), strict=True):
+        assert name in label.get_text()
+        assert len(label.get_text()) <= 25

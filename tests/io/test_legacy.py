@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose
 
 import ttcov_nb as tt
 
-DATA_DIRECTORY = Path(__file__).parent / "data"
+DATA_DIRECTORY = Path(__file__).parents[1] / "data"
 FORMAT_2_OPTIONS = {"sample_weight": np.linspace(1, 2, 24), "groups": np.arange(24) // 2}
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from examples import add_clouds, add_gaps, fit_with_config, make_factor_samples, make_local_fields, make_smooth_fields
+from numpy.testing import assert_allclose
 from reference import compute_relative_error
 
 import ttcov_nb as tt
@@ -40,13 +41,15 @@ def test_default_is_more_accurate_than_kronecker_with_many_gaps(add_missing_valu
 
 @with_each_gap_pattern
 @with_each_gap_fraction
-def test_many_gaps_give_calibrated_intervals(add_missing_values, gap_fraction, request):
-    if gap_fraction == 0.6:  # Not strict: one case is within rounding of the limit.
-        request.applymarker(pytest.mark.xfail(reason="the mean distance per cell is 1.25 to 1.27"))
-    model = fit_gappy_samples(add_missing_values, gap_fraction)
-    assert 0.8 < model.mahalanobis(TEST).mean() / 240 < 1.25
+def test_many_gaps_give_calibrated_distances(add_missing_values, gap_fraction):
+    assert 0.8 < fit_gappy_samples(add_missing_values, gap_fraction).mahalanobis(TEST).mean() / 240 < 1.25
+
+
+@with_each_gap_pattern
+@with_each_gap_fraction
+def test_many_gaps_give_calibrated_intervals(add_missing_values, gap_fraction):
     incomplete = add_missing_values(TEST[:100], 0.2)
-    filled, std = model.impute(incomplete, return_std=True)
+    filled, std = fit_gappy_samples(add_missing_values, gap_fraction).impute(incomplete, return_std=True)
     is_covered = np.abs(filled - TEST[:100]) < 1.96 * std
     assert 0.92 < is_covered[np.isnan(incomplete)].mean() < 0.97
 
@@ -71,10 +74,12 @@ def test_imputing_fitted_record_is_as_accurate_as_imputing_held_out_samples():
     for fold in range(3):
         is_test = np.arange(60) % 3 == fold
         held_out[is_test] = tt.fit(cloudy[~is_test]).impute(cloudy[is_test])
-    filled, std = tt.fit(cloudy).impute(cloudy, return_std=True)
-    errors = (filled - record)[is_gap]
-    assert np.linalg.norm(errors) < 1.1 * np.linalg.norm((held_out - record)[is_gap])
-    assert np.mean(np.abs(errors) < 1.96 * std[is_gap]) > 0.8
+    result = tt.fill(cloudy)
+    errors = (result.filled - record)[is_gap]
+    max_error = 1.1 * np.linalg.norm((held_out - record)[is_gap])
+    assert np.linalg.norm((tt.fit(cloudy).impute(cloudy) - record)[is_gap]) < max_error
+    assert np.linalg.norm(errors) < max_error
+    assert 0.9 < np.mean(np.abs(errors) < 1.96 * result.std[is_gap]) < 0.99
 
 
 def test_cell_observed_only_outside_subset_keeps_its_correlation():
@@ -91,3 +96,16 @@ def test_redrawing_stops_at_convergence_and_skips_fixed_mask():
     masked = TRAINING.copy()
     masked[:, :, :3, :4] = np.nan
     assert tt.fit(masked).diagnostics.redraw_rounds == 0
+
+
+def test_linear_relation_holds_in_the_mean_of_a_gappy_fit():
+    samples = 3 + TRAINING[:, 0, 0]
+    samples[:, -1] = samples[:, :-1].sum(axis=1)
+    mean = tt.fit(add_gaps(samples, 0.05)).mean
+    assert mean[-1] == pytest.approx(mean[:-1].sum(), abs=1e-6)
+
+
+def test_gappy_fit_does_not_depend_on_units():
+    samples = add_gaps(TRAINING[:40], 0.2)
+    factors = np.array([1e-5, 3e4])[:, None, None]
+    assert_allclose(tt.fit(samples * factors).variance() / factors**2, tt.fit(samples).variance(), rtol=1e-6)

@@ -17,6 +17,7 @@ from numpy.testing import assert_array_equal
 
 import ttcov_nb as tt
 from ttcov_nb.io import netcdf
+from ttcov_nb.io.netcdf import replace_atomically
 
 X = make_smooth_fields(30, (3, 4, 5))
 MODEL = tt.fit(X)
@@ -188,3 +189,30 @@ def test_child_forked_during_a_load_can_load(model_path):
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+@pytest.fixture(scope="module")
+def small_model():
+    return tt.fit(np.random.default_rng(0).normal(size=(20, 3, 4)), method="kronecker")
+
+
+@pytest.mark.parametrize("name", ["a\\b", "é #?"])
+def test_save_accepts_any_directory_name(small_model, name, tmp_path):
+    (tmp_path / name).mkdir()
+    small_model.save(tmp_path / name / "model.nc")
+    assert np.array_equal(tt.load(tmp_path / name / "model.nc").to_dense(), small_model.to_dense())
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="changing to an arbitrary group needs root")
+def test_save_keeps_the_group_of_a_replaced_file(small_model, tmp_path):
+    path = tmp_path / "model.nc"
+    path.touch()
+    os.chown(path, -1, 1234)
+    small_model.save(path)
+    assert path.stat().st_gid == 1234
+
+
+def test_incomplete_file_is_private(tmp_path):
+    with replace_atomically(tmp_path / "model.nc") as path:
+        path.touch()
+        assert path.parent.stat().st_mode & 0o077 == 0

@@ -6,7 +6,7 @@ import dask.array
 import numpy as np
 import pytest
 import xarray as xr
-from examples import DIMS, add_gaps, make_complex_fields, make_dataset, make_smooth_fields, record_calls
+from examples import DIMS, add_gaps, make_complex_fields, make_dataset, make_smooth_fields
 from numpy.testing import assert_allclose
 from reference import compute_relative_error
 
@@ -105,15 +105,14 @@ def test_refit_on_new_samples_keeps_hyperparameters_and_original_model():
     assert_allclose(model.to_dense(), original)
 
 
-@pytest.mark.parametrize("method", [method for method in METHODS if method != "kronecker"])
-def test_refit_holds_out_no_samples(method):
-    with record_calls() as fit_calls:
-        model = tt.fit(X, method=method)
-    with record_calls() as refit_calls:
-        model.refit(NEW_SAMPLES)
-    assert "split_folds" in fit_calls
-    assert "estimate_covariance" in refit_calls
-    assert refit_calls.isdisjoint({"split_folds", "optimize_weights", "count_leading_components"})
+@pytest.mark.parametrize("method", ["regularized", "hardtth", "tt_hosvd", "tucker", "tucker_hooi"])
+def test_refit_keeps_choices_that_a_new_selection_would_change(method):
+    model = tt.fit(tt.simulate.tensor_train(3000, SHAPE, (2, 3), seed=0).samples, method=method)
+    separable_samples = tt.simulate.kronecker(3000, SHAPE, seed=1).samples
+    refitted = model.refit(separable_samples)
+    assert tt.fit(separable_samples, method=method).ranks != model.ranks == refitted.ranks
+    assert refitted.diagnostics.choices == model.diagnostics.choices
+    assert not refitted.diagnostics.scores
 
 
 @pytest.mark.parametrize(("samples", "message"), [(X[:1], "at least 2 samples"), (X[..., :5], r"shape \(n, 3, 4, 7\)")])

@@ -9,7 +9,7 @@ import pytest
 from jupyter import CHROMIUM, TIMEOUT_SECONDS, open_notebook, run_cell, run_command, wait_until_idle
 from playwright.sync_api import expect
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")]
 expect.set_options(timeout=1000 * TIMEOUT_SECONDS)
 
 MARKUP_CELL = """
@@ -65,9 +65,9 @@ def drag_one_step(page, handle):
 
 
 def enter_rank(page, index, rank):
-    readout = page.locator(".ttcov .widget-readout").nth(index)
-    readout.fill(str(rank))
-    readout.press("Enter")
+    text_box = page.locator(".ttcov input[type=number]").nth(index)
+    text_box.fill(str(rank))
+    text_box.press("Enter")
 
 
 def find_plot_frame(image):
@@ -159,7 +159,7 @@ def test_explorer_survives_interrupt_and_reload(tmp_path):
         page.get_by_text("working…").wait_for()
         run_command(page, "notebook:interrupt-kernel")
         page.get_by_text("Stopped.").wait_for()
-        expect(page.locator(".ttcov .widget-readout").first).to_have_text("2")
+        expect(page.locator(".ttcov input[type=number]").first).to_have_value("2")
         assert page.get_by_text("working…").count() == 0
 
         page.evaluate("async () => { await window.jupyterapp.shell.currentWidget.context.save() }")
@@ -170,3 +170,20 @@ def test_explorer_survives_interrupt_and_reload(tmp_path):
         assert page.locator(".jp-OutputArea").get_by_text("Waiting").count() == 0
         enter_rank(page, 0, 4)
         page.get_by_text("ranks=(4, 3)").wait_for()
+
+
+def test_picture_downloads_and_stays_in_a_notebook_without_its_kernel(tmp_path):
+    with open_notebook(tmp_path, [MARKUP_CELL]) as page:
+        run_cell(page, 0)
+        open_correlation_panel(page)
+        static_images = page.locator("[class^=ttcov-snapshot] img:visible")
+        expect(static_images).to_have_count(0)
+        with page.expect_download() as download:
+            page.locator(".ttcov button:visible", has_text="Save").last.click()
+        assert matplotlib.image.imread(download.value.path(), "png").shape[1] > 1200
+
+        page.evaluate("async () => { await window.jupyterapp.shell.currentWidget.context.save() }")
+        page.evaluate("async () => { await window.jupyterapp.shell.currentWidget.sessionContext.restartKernel() }")
+        page.reload()
+        expect(static_images).to_have_count(2)
+        assert page.get_by_text("children=").count() == 0

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import reference
+from examples import create_array
 from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -27,16 +28,6 @@ from ttcov_nb.kernels.spectral import compute_largest_eigenvalues, compute_short
 shapes = st.tuples(*[st.integers(1, 6)] * 3)
 storages = st.sampled_from(["f8", "f4", ">f8", "f2", "i4", "read-only", "strided", "fortran"])
 dtypes = st.sampled_from(["f8", "f4", "c16", "c8"])
-
-
-def create_array(shape, storage):
-    values = np.random.default_rng(0).integers(-9, 9, shape).astype(float)
-    if storage == "read-only":
-        values.flags.writeable = False
-        return values
-    if storage == "strided":
-        return np.repeat(values, 2, axis=-1)[..., ::2]
-    return np.asfortranarray(values) if storage == "fortran" else values.astype(storage)
 
 
 def draw_array(rng, dtype, *shape):

@@ -123,3 +123,16 @@ def test_singleton_classes_do_not_downweight_the_other_samples():
     samples = np.random.default_rng(0).normal(size=(4, 9, 2))
     expected = samples[2:].var(axis=0, ddof=1).mean()
     assert tt.fit(samples, classes=[1, 0, 3, 3]).variance().mean() == pytest.approx(expected, rel=0.5)
+
+
+def test_exclusions_raise_one_python_warning_at_the_call():
+    samples = add_corruption(TRAINING[:60], [7, 30], 100)
+    samples[11, 0, 0, 0] = 1e5
+    with pytest.warns(tt.FitWarning, match="sample 11 .* 2 samples were excluded") as caught:
+        tt.fit(samples)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_advice_raises_no_python_warning():
+    assert tt.fit(TRAINING[:60] + np.arange(60)[:, None, None, None]).diagnostics.warnings

@@ -5,7 +5,7 @@ import pytest
 import reference
 from hypothesis import given
 from hypothesis import strategies as st
-from test_decomposition_hardtth import reconstruct_tensor
+from reference import reconstruct_tensor
 
 import ttcov_nb as tt
 from ttcov_nb.decomposition.noise import compute_spectral_edge

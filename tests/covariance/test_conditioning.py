@@ -220,3 +220,52 @@ def test_variances_from_one_observation_store_no_whole_table():
     _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak_bytes < 8 * 64 * 600**2 / 10
+
+
+def make_observations(name, sample, rng):
+    """A sample (2, 22, 24) with more observed values than ``max_dense_size=600``."""
+    density = {
+        "scattered": rng.random(sample.shape),
+        "clouds": gaussian_filter(rng.normal(size=sample.shape), (0, 3, 3)),
+        "one half": np.indices(sample.shape)[2] + rng.random(sample.shape),
+        "mostly one variable": np.indices(sample.shape)[0] + rng.random(sample.shape),
+    }[name]
+    return np.where(density <= np.sort(density, axis=None)[600], sample, np.nan)
+
+
+@pytest.mark.parametrize("pattern", ["scattered", "clouds", "one half", "mostly one variable"])
+@pytest.mark.parametrize("seed", range(3))
+def test_approximate_std_just_above_the_threshold_is_within_the_documented_error(pattern, seed):
+    rng = np.random.default_rng(seed)
+    shape = (2, 22, 24)
+    units = np.array([1, 1e4])[:, None, None]
+    smooth = 10 * gaussian_filter(rng.normal(size=(41, *shape)), (0, 0.6, 2, 2)) + 0.01 * rng.normal(size=(41, *shape))
+    X = [smooth, make_local_fields(41, shape, seed), make_smooth_fields(41, shape, seed)][seed] * units
+    config = Config(max_dense_size=600, max_exact_variance_size=600, tile_cell_count=100, neighbor_count=200)
+    model = fit_with_config(X[:40], config)
+    x = make_observations(pattern, X[40], rng)
+    is_gap = np.isnan(x).ravel()
+    correlations = model.to_dense() / np.outer(*[np.broadcast_to(units, shape)] * 2)
+    expected = reference.krige(correlations, (model.mean / units).ravel(), (x / units).ravel())[1]
+    actual = (model.impute(x, return_std=True)[1] / units).ravel()
+    assert_std_within_documented_error(actual[is_gap], expected[is_gap])
+
+
+def test_more_observations_than_cells_are_conditioned_on_exactly():
+    rng = np.random.default_rng(0)
+    model = fit_with_config(make_local_fields(40, (1, 7, 8)), SMALL_LIMITS)
+    H = scipy.sparse.random_array((500, 56), density=0.05, rng=rng, format="csr")
+    values = rng.normal(size=500)
+    posterior = model.condition(values, 0.1, H)
+    mean, covariance = reference.condition(model.to_dense(), model.mean.ravel(), H.toarray(), values, 0.1)
+    assert_allclose(posterior.mean.ravel(), mean, atol=1e-8)
+    assert_allclose(posterior.variance().ravel(), covariance.diagonal(), rtol=1e-6)
+
+
+def test_slow_solve_changes_to_the_sparse_factor():
+    rng = np.random.default_rng(0)
+    X = 10 * gaussian_filter(rng.normal(size=(31, 24, 26)), (0, 3, 3)) + 1e-3 * rng.normal(size=(31, 24, 26))
+    model = fit_with_config(X[:30], Config(max_dense_size=100, fallback_iterations=3, max_iterations=200))
+    x = np.where(gaussian_filter(rng.normal(size=(24, 26)), 2) > 0.1, np.nan, X[30])
+    expected, std = reference.krige(model.to_dense(), model.mean.ravel(), x.ravel())
+    assert np.all(np.abs(model.impute(x).ravel() - expected) <= 0.01 * std + 1e-9)

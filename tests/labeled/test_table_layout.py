@@ -211,3 +211,11 @@ NUMBERED_LONG = WIDE["t"].stack().rename("value")
 def test_invalid_table_error_names_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_label_of_a_one_level_multiindex_is_a_point():
+    table = pd.DataFrame(
+        np.random.default_rng(0).normal(size=(20, 3)), columns=pd.MultiIndex.from_product([list("abc")])
+    )
+    model = tt.fit(table)
+    assert_allclose(model.covariance_with(table.columns[2]), model.to_dense().iloc[2])
