@@ -49,8 +49,8 @@ def simulate_factors(sample_count: int, seed: int) -> tuple[np.ndarray, np.ndarr
 
 
 def simulate_matern(sample_count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    positions = np.argwhere(np.ones((20, 30)))
-    truth = compute_matern(cdist(positions, positions) / 4)
+    coordinates = np.argwhere(np.ones((20, 30)))
+    truth = compute_matern(cdist(coordinates, coordinates) / 4)
     rows = np.random.default_rng(seed).standard_normal((sample_count, 600)) @ np.linalg.cholesky(truth).T
     return rows.reshape(sample_count, 20, 30), truth
 
@@ -65,6 +65,8 @@ def run_frobenius(arguments: argparse.Namespace) -> None:
         ("the paper's model, 10 x 10 x 10", paper_model, 2000, (7, 9)),
         ("8 factors plus noise, 20 x 30", simulate_factors, 1000, None),
         ("a train of ranks (2, 3), 5 x 6 x 7", small_train, 200, (2, 3)),
+        ("a train of ranks (2, 3), 5 x 6 x 7", small_train, 3000, (2, 3)),
+        ("a train of ranks (2, 3), 5 x 6 x 7", small_train, 30_000, (2, 3)),
         ("a Matérn field of length 4, 20 x 30", simulate_matern, 50, None),
     ]
     columns = ["Truth", "n", "`np.cov`", "Default", '`"hardtth"`', "True ranks found"]

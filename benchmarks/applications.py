@@ -48,8 +48,8 @@ def compare_analyses(train: np.ndarray, test: np.ndarray, observation_counts: tu
     model = tt.fit(train / scale, progress=False)
     covariance = model.to_dense()[np.ix_(is_valid.ravel(), is_valid.ravel())]
     anomalies = (test / scale - model.mean)[:, is_valid]
-    positions = np.argwhere(is_valid)
-    distances = cdist(positions, positions)
+    coordinates = np.argwhere(is_valid)
+    distances = cdist(coordinates, coordinates)
     ratios = []
     for count in observation_counts:
         hybrid = fit_static_hybrid(train[:, is_valid] / scale, distances, count)

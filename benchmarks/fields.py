@@ -14,18 +14,21 @@ def draw_smooth_noise(rng: np.random.Generator, count: int, shape: Shape, width:
     return noise / noise.std()
 
 
-def make_field(sample_count: int, shape: Shape, land_fraction: float = 0.0, seed: int = 0) -> np.ndarray:
-    """Draw independent Gaussian samples of a nonstationary field in one, two or three modes.
+def make_field(
+    sample_count: int, shape: Shape, land_fraction: float = 0.0, seed: int = 0, autocorrelation: float = 0.0
+) -> np.ndarray:
+    """Draw Gaussian samples of a nonstationary field in one, two or three modes.
 
     A sample is ``amplitude * (sqrt(w) * fine + sqrt(1 - w) * coarse) + patterns + noise``. The correlation length
     (through ``w``) and the amplitude vary along the map's diagonals, so the covariance is not separable. There are
     three large-scale patterns, and the white noise has standard deviation 0.1. Land is NaN in every sample.
+    With ``autocorrelation``, the samples are AR(1) in time, plus as much white noise again that is independent.
     """
     rng = np.random.default_rng(seed)
     map_shape = shape[-2:]
-    positions = np.meshgrid(*(np.arange(length) / length for length in map_shape), indexing="ij")
-    fine_weight = np.sin(np.pi * (positions[0] + 2 * positions[-1])) ** 2
-    amplitude = np.exp(0.5 * np.sin(2 * np.pi * (2 * positions[0] - positions[-1])))
+    coordinates = np.meshgrid(*(np.arange(length) / length for length in map_shape), indexing="ij")
+    fine_weight = np.sin(np.pi * (coordinates[0] + 2 * coordinates[-1])) ** 2
+    amplitude = np.exp(0.5 * np.sin(2 * np.pi * (2 * coordinates[0] - coordinates[-1])))
 
     samples = np.sqrt(fine_weight) * draw_smooth_noise(rng, sample_count, shape, width=2)
     samples += np.sqrt(1 - fine_weight) * draw_smooth_noise(rng, sample_count, shape, width=6)
@@ -36,6 +39,11 @@ def make_field(sample_count: int, shape: Shape, land_fraction: float = 0.0, seed
     scores = rng.standard_normal((sample_count, 3)) * [0.5, 0.35, 0.25]
     samples += np.tensordot(scores, patterns, axes=1)
     samples += 0.1 * rng.standard_normal(samples.shape)
+
+    if autocorrelation:
+        for index in range(1, sample_count):
+            samples[index] = autocorrelation * samples[index - 1] + (1 - autocorrelation**2) ** 0.5 * samples[index]
+        samples += 0.1 * np.random.default_rng(seed + 1).standard_normal(samples.shape)
 
     samples[:, make_land_mask(shape, land_fraction, seed)] = np.nan
     return samples

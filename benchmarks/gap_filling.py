@@ -1,21 +1,24 @@
-"""Fill a cloudy record from itself, by ``fit(cloudy).impute(cloudy)`` and by DINEOF (the ``pydineof`` package).
+"""Fill records from themselves: by ``tt.fill``, by DINEOF (the ``pydineof`` package) and by interpolation in time.
 
-Our fit has its default settings. DINEOF's rank, centering and tolerance are tuned against the hidden truth, with and
-without its temporal filter, and only its best run is timed.
+Ours has its default settings. DINEOF runs at its defaults, and with its rank, centering, temporal filter and tolerance
+tuned against the hidden truth; only its best run is then timed.
 """
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
 
-import iris_sample_data
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import xarray as xr
-from cubes import add_data_option, load_gaussian_cubes
-from dineof import DineofResult, DineofSettings, tune_dineof
+from cubes import add_data_option
+from dineof import DineofResult, DineofSettings, fill_by_dineof, tune_dineof
+from fields import add_clouds, make_field
+from gappy_records import load_ostia, load_records
 from matplotlib.colors import Normalize
 from metrics import compute_coverage, compute_gap_error, find_scored_gaps
 from reporting import (
@@ -27,14 +30,13 @@ from reporting import (
     report_failure,
     run_sections,
 )
-from scipy.ndimage import gaussian_filter
 from timing import measure_call
 
 import ttcov_nb as tt
 
-CLOUD_FRACTION = 0.3
 DINEOF_RANKS = (3, 5, 7, 10, 16)
-COLUMNS = ("Record", "Method", "RMS error", "Time", "Coverage of 95% intervals", "Tuned settings")
+DEFAULT_DINEOF_RANK = 5
+COLUMNS = ("Record", "Shape", "Ours", "Coverage", "Time", "With `std`", "DINEOF", "Tuned", "Its time", "Linear in time")
 OSTIA_CREDIT = "OSTIA sea surface temperature: Met Office, UK Open Government Licence. The clouds are simulated."
 
 
@@ -45,35 +47,26 @@ class FilledRecord:
     best_dineof: DineofResult
 
 
-def hide_clouds(record: np.ndarray, widths: tuple[float, float]) -> np.ndarray:
-    """Hide `CLOUD_FRACTION` of ``record``, where white noise, smoothed by ``widths`` along the map, is highest."""
-    noise = np.random.default_rng(0).standard_normal(record.shape)
-    density = gaussian_filter(noise, widths, axes=(-2, -1))
-    return np.where(density > np.quantile(density, 1 - CLOUD_FRACTION), np.nan, record)
-
-
-def compare_methods(name: str, truth: np.ndarray, cloudy: np.ndarray, quick: bool) -> FilledRecord:
-    """Print a row for our fit and for each variant of DINEOF. Our time includes the fit, but not the intervals."""
-    name = f"{name}, {format_shape(truth.shape)}"
-    model, fit_seconds = measure_call(partial(tt.fit, cloudy, progress=False))
-    filled, impute_seconds = measure_call(partial(model.impute, cloudy))
-    _, std = model.impute(cloudy, return_std=True)
+def compare_methods(name: str, truth: np.ndarray, cloudy: np.ndarray, ranks: Sequence[int]) -> FilledRecord:
+    """Print a row of `COLUMNS`. Errors are scored where every method has a value."""
+    result, fill_seconds = measure_call(partial(tt.fill, cloudy, progress=False))
+    std, std_seconds = measure_call(lambda: result.std)
+    truth = np.where(np.isnan(result.filled), np.nan, truth)
     is_scored = find_scored_gaps(cloudy, truth)
-    coverage = compute_coverage((filled - truth)[is_scored], std[is_scored])
-    error = compute_gap_error(filled, cloudy, truth)
-    print_row(name, "ttcov_nb", f"{error:.3f}", format_duration(fit_seconds + impute_seconds), f"{coverage:.0%}", "")
+    coverage = compute_coverage((result.filled - truth)[is_scored], std[is_scored])
 
-    ranks = [rank for rank in DINEOF_RANKS[: 1 if quick else None] if rank + 7 <= len(cloudy)]
-    results = []
-    for method, use_filter in (("DINEOF", False), ("DINEOF with its temporal filter", True)):
-        candidates = [DineofSettings(rank, use_filter, center) for rank, center in product(ranks, (False, True))]
-        result = tune_dineof(cloudy, truth, candidates)
-        results.append(result)
-        settings = f"nev={result.settings.max_rank}, toliter={result.settings.toliter:g}"
-        if result.settings.remove_cell_means:
-            settings += ", cell means removed"
-        print_row(name, method, f"{result.rms_error:.3f}", format_duration(result.seconds), "", settings)
-    return FilledRecord(cloudy, filled, min(results, key=lambda result: result.rms_error))
+    ranks = [rank for rank in ranks if rank + 7 <= len(cloudy)]
+    default_settings = DineofSettings(min(DEFAULT_DINEOF_RANK, ranks[-1]), use_temporal_filter=True, toliter=1e-3)
+    candidates = [DineofSettings(*settings) for settings in product(ranks, (False, True), (False, True))]
+    tuned = tune_dineof(cloudy, truth, candidates)
+    series = pd.DataFrame(cloudy.reshape(len(cloudy), -1))
+    interpolated = series.interpolate(limit_direction="both").to_numpy().reshape(cloudy.shape)
+
+    fills = (result.filled, fill_by_dineof(cloudy, default_settings), tuned.filled, interpolated)
+    ours, default, best, linear = (f"{compute_gap_error(fill, cloudy, truth):.3g}" for fill in fills)
+    times = [format_duration(seconds) for seconds in (fill_seconds, fill_seconds + std_seconds, tuned.seconds)]
+    print_row(name, format_shape(truth.shape), ours, f"{coverage:.0%}", *times[:2], default, best, times[2], linear)
+    return FilledRecord(cloudy, result.filled, tuned)
 
 
 def draw_picture(record: xr.DataArray, result: FilledRecord, path: Path) -> None:
@@ -118,34 +111,23 @@ def draw_picture(record: xr.DataArray, result: FilledRecord, path: Path) -> None
     figure.savefig(path, dpi=130)
 
 
-def run_ostia(arguments: argparse.Namespace) -> None:
-    dataset = xr.load_dataset(Path(iris_sample_data.path, "ostia_monthly.nc"))
-    record = dataset.surface_temperature[:, :, 180:330].astype(float)
-    if arguments.quick:
-        record = record[:, ::2, ::5]
-    print_header(f"OSTIA in the equatorial Pacific, with {CLOUD_FRACTION:.0%} cloud; errors in K", COLUMNS)
-    cloudy = hide_clouds(record.values, widths=(2, 2) if arguments.quick else (5, 8))
-    result = compare_methods("OSTIA", record.values, cloudy, arguments.quick)
-    if arguments.picture:
-        draw_picture(record, result, arguments.picture)
+def run_records(arguments: argparse.Namespace) -> None:
+    print_header("RMS error at the hidden values, and the coverage of our 95% intervals", COLUMNS)
+    for name, (truth, cloudy) in load_records(arguments.data).items():
+        with report_failure(name):
+            result = compare_methods(name, truth, cloudy, DINEOF_RANKS[: 1 if arguments.quick else None])
+            if name == "ostia" and arguments.picture:
+                draw_picture(load_ostia(), result, arguments.picture)
 
 
-def run_cubes(arguments: argparse.Namespace) -> None:
-    """Fill the first 48 samples of each map. Each variable or level is divided by its RMS anomaly, as DINEOF needs."""
-    print_header(f"Further records, with {CLOUD_FRACTION:.0%} cloud; errors in standard deviations", COLUMNS)
-    for cube in load_gaussian_cubes(arguments.data):
-        if not cube.is_map:
-            continue
-        with report_failure(cube.name):
-            record = cube.subsample_cells(150 if arguments.quick else 2100).samples[:48]
-            masked = np.ma.masked_invalid(record)
-            level_mean = masked.mean(axis=(0, -2, -1), keepdims=True)
-            level_std = np.sqrt(masked.var(axis=0, keepdims=True).mean(axis=(-2, -1), keepdims=True))
-            truth = ((masked - level_mean) / level_std).filled(np.nan)
-            compare_methods(cube.name, truth, hide_clouds(truth, widths=(2, 2)), arguments.quick)
+def run_year(arguments: argparse.Namespace) -> None:
+    shape = (20, 20) if arguments.quick else (100, 100)
+    truth = make_field(365, shape, land_fraction=0.2, autocorrelation=0.7)
+    print_header("A simulated year of daily images, with 20% land and 45% cloud", COLUMNS)
+    compare_methods("year", truth, add_clouds(truth, 0.45), DINEOF_RANKS[-1:])
 
 
-SECTIONS = {"ostia": run_ostia, "cubes": run_cubes}
+SECTIONS = {"records": run_records, "year": run_year}
 
 if __name__ == "__main__":
     parser = create_parser(__doc__, SECTIONS)

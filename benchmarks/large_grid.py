@@ -6,11 +6,10 @@ stopped once it has taken long enough to show that the target is met.
 
 import argparse
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from dineof import DineofSettings, tune_dineof
 from reference import create_kernel_pairs, run_numpy_hardtth, run_tensorly_hardtth
 from reporting import (
     create_parser,
@@ -32,28 +31,18 @@ from workloads import (
     Workload,
     prepare_analysis,
     prepare_call,
+    prepare_fill,
     prepare_fit,
     prepare_hardtth,
     prepare_impute,
-    prepare_impute_fitted_image,
-    prepare_impute_record,
     prepare_method,
+    prepare_rank_change,
     prepare_refit,
 )
 
 COLUMNS = ("Case", "Time", "Peak memory", "Reference", "Its time", "Ratio", "Target", "Result")
 MIN_BASELINE_TIMEOUT = 10.0
 PRODUCT = partial(prepare_method, name="matvec")
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """A workload that should be ``target_ratio`` times as fast as on the baseline release."""
-
-    name: str
-    workload: Workload
-    target_ratio: float
-    has_baseline: bool = True
 
 
 def format_time(measurement: Measurement) -> str:
@@ -94,19 +83,32 @@ def print_comparison(
         result = "undecided" if ours.timed_out else "met"
     else:
         result = "undecided" if reference.timed_out else "**missed**"
-    print_row(*cells, f"{target_ratio:g}x", result)
+    print_row(*cells, f"{target_ratio:.2g}x", result)
 
 
-def compare_with_baseline(comparison: Comparison, arguments: argparse.Namespace) -> None:
-    with report_failure(comparison.name):
-        ours = arguments.worker.measure(comparison.workload, arguments.timeout)
+def compare_with_baseline(
+    name: str, workload: Workload, arguments: argparse.Namespace, target_ratio: float | None = None
+) -> None:
+    """Time a workload. The baseline runs it too if there is a target, or if the run is exhaustive."""
+    with report_failure(name):
+        ours = arguments.worker.measure(workload, arguments.timeout)
         baseline = None
-        if comparison.has_baseline:
-            timeout = max(MIN_BASELINE_TIMEOUT, 1.1 * comparison.target_ratio * ours.seconds)
-            if arguments.exhaustive or timeout > arguments.timeout:
-                timeout = arguments.timeout
-            baseline = arguments.baseline_worker.measure(comparison.workload, timeout)
-        print_comparison(comparison.name, ours, "baseline", baseline, comparison.target_ratio)
+        if arguments.exhaustive:
+            baseline = arguments.baseline_worker.measure(workload, arguments.timeout)
+        elif target_ratio:
+            timeout = max(MIN_BASELINE_TIMEOUT, 1.1 * target_ratio * ours.seconds)
+            baseline = arguments.baseline_worker.measure(workload, timeout)
+        print_comparison(name, ours, "baseline", baseline, target_ratio)
+
+
+def compare_fits(problem: Problem, arguments: argparse.Namespace, target_ratio: float | None = None) -> None:
+    """Time the default fit, which leaves a model in each worker that `compare_with_baseline` will use."""
+    print_header(describe_problem(problem), COLUMNS)
+    ours = fit_problem(arguments.worker, problem, arguments.timeout)
+    baseline = None
+    if target_ratio or arguments.exhaustive:
+        baseline = fit_problem(arguments.baseline_worker, problem, arguments.timeout)
+    print_comparison("default fit", ours, "baseline", baseline, target_ratio)
 
 
 def fit_problem(worker: Worker, problem: Problem, timeout: float) -> Measurement:
@@ -136,112 +138,80 @@ def run_three_modes(arguments: argparse.Namespace) -> None:
 
 
 def run_grid(shape: tuple[int, ...], arguments: argparse.Namespace) -> None:
-    """Time the fit and the operations on one grid, without land and with it.
-
-    Unless the run is exhaustive, the baseline skips its slowest cases: everything on three modes with land (whose
-    ``impute`` target then uses the product without land), and the analyses with land.
-    """
-    is_two_mode = len(shape) == 2
-    observation_count = 50 if arguments.quick else 1000
-    fit_without_land = None
-    baseline_product = None
+    """Time the fit and the operations on one grid, without land and with it."""
+    analysis = partial(prepare_analysis, observation_count=50 if arguments.quick else 1000)
+    workloads: dict[str, Workload] = {
+        "`refit`": prepare_refit,
+        "analysis on cells": analysis,
+        "analysis between cells": partial(analysis, between_cells=True),
+        "`impute`, 30% cloud": prepare_impute,
+        "with `return_std`": partial(prepare_impute, return_std=True),
+        "`eofs(10)`": partial(prepare_call, name="eofs", arguments=(10,)),
+        "`mahalanobis`": partial(prepare_method, name="mahalanobis"),
+        "`score`": partial(prepare_method, name="score"),
+    }
     for land_fraction in (0.0, 0.3):
-        problem = Problem(shape, land_fraction=land_fraction)
-        has_baseline = arguments.exhaustive or is_two_mode or not land_fraction
-        print_header(describe_problem(problem), COLUMNS)
-
-        our_fit = None
-        with report_failure("default fit"):
-            our_fit = fit_problem(arguments.worker, problem, 2 * arguments.timeout)
-        if our_fit is None:
-            continue
-
-        with report_failure("default fit of the baseline"):
-            baseline_fit = None
-            if has_baseline:
-                baseline_fit = fit_problem(arguments.baseline_worker, problem, 2 * arguments.timeout)
-            print_comparison("default fit", our_fit, "baseline", baseline_fit, 3)
-            if not land_fraction:
-                fit_without_land = our_fit
-            elif fit_without_land:
-                print_comparison("default fit", our_fit, "twice ours without land", scale_time(fit_without_land, 2), 1)
-
-        with report_failure("`refit`"):
-            refit = arguments.worker.measure(prepare_refit, arguments.timeout)
-            print_comparison("`refit`", refit, "our `fit`", our_fit, 5)
-
-        with report_failure("one product"):
-            our_product = arguments.worker.measure(PRODUCT, arguments.timeout, repeat_seconds=1)
-            if has_baseline:
-                baseline_product = arguments.baseline_worker.measure(PRODUCT, arguments.timeout, repeat_seconds=1)
-            print_comparison("one product", our_product, "baseline", baseline_product if has_baseline else None, 2.5)
-
-        for between_cells in (False, True):
-            name = f"analysis of {observation_count:,} observations {'between' if between_cells else 'on'} cells"
-            workload = partial(prepare_analysis, observation_count=observation_count, between_cells=between_cells)
-            compare_with_baseline(Comparison(name, workload, 20, arguments.exhaustive or not land_fraction), arguments)
-
-        for name, return_std, product_count in (("`impute`, 30% cloud", False, 60), ("with `return_std`", True, 120)):
-            with report_failure(name):
-                ours = arguments.worker.measure(partial(prepare_impute, return_std=return_std), arguments.timeout)
-                products = scale_time(baseline_product, product_count) if baseline_product else None
-                print_comparison(name, ours, f"{product_count} baseline products", products, 1)
-
-        for name, workload in (
-            ("`eofs(10)`", partial(prepare_call, name="eofs", arguments=(10,))),
-            ("`mahalanobis`", partial(prepare_method, name="mahalanobis")),
-            ("`score`", partial(prepare_method, name="score")),
-        ):
-            compare_with_baseline(Comparison(name, workload, 4, has_baseline), arguments)
+        compare_fits(Problem(shape, land_fraction=land_fraction), arguments, target_ratio=1 / 1.15)
+        product = arguments.worker.measure(PRODUCT, arguments.timeout, repeat_seconds=1)
+        print_comparison("one product", product, "", None, None)
+        for name, workload in workloads.items():
+            compare_with_baseline(name, workload, arguments)
 
 
-def run_record(arguments: argparse.Namespace) -> None:
-    """Fit a cloudy record and fill it. DINEOF has no separate fit, so it is compared with the sum of both steps."""
-    problem = Problem((30, 40) if arguments.quick else (250, 400), land_fraction=0.3, gap_fraction=0.3)
-    print_header(describe_problem(problem), COLUMNS)
-    fit = fit_problem(arguments.worker, problem, 2 * arguments.timeout)
-    one_image = arguments.worker.measure(prepare_impute_fitted_image, arguments.timeout)
-    record = arguments.worker.measure(prepare_impute_record, 2 * arguments.timeout)
-    per_image = scale_time(record, 1 / problem.sample_count)
-    print_comparison("`impute` of the record, per image", per_image, "ours for one image", one_image, 1)
+def run_long_records(arguments: argparse.Namespace) -> None:
+    cases = [
+        (365, (100, 100), 0),
+        (365, (100, 100), 0.2),
+        (1000, (80, 125), 0),
+        (300, (5, 40, 50), 0),
+        (600, (10, 25, 40), 0.25),
+    ]
+    for sample_count, shape, land_fraction in [(60, (8, 9), 0.2)] if arguments.quick else cases:
+        compare_fits(Problem(shape, sample_count, land_fraction), arguments, target_ratio=1.5)
+        compare_with_baseline("`refit`", prepare_refit, arguments, target_ratio=2)
 
-    fixture = Fixture(problem)
-    dineof = tune_dineof(fixture.samples, fixture.complete_samples, [DineofSettings(rank) for rank in (1, 3, 6)])
-    total = replace(record, seconds=fit.seconds + record.seconds)
-    print_comparison("fit and `impute` of the record", total, "pydineof", Measurement(dineof.seconds), None)
-    our_error = "unknown" if record.rms_error is None else f"{record.rms_error:.3f}"
-    print(
-        f"\nOur fit took {format_time(fit)}. The RMS error is {our_error} for ours, and {dineof.rms_error:.3f} for "
-        f"pydineof at its best rank (nev={dineof.settings.max_rank})."
-    )
+
+def run_fill(arguments: argparse.Namespace) -> None:
+    """A year of images beside the baseline's fit without clouds, and few large images beside its fit and impute."""
+    worker = arguments.worker
+    year = Problem((20, 20) if arguments.quick else (100, 100), 365, 0.2, gap_fraction=0.45, autocorrelation=0.7)
+    print_header(describe_problem(year), COLUMNS)
+    complete_fit = fit_problem(arguments.baseline_worker, replace(year, gap_fraction=0), arguments.timeout)
+    worker.load_problem(year)
+    for name, with_std, factor in (("`fill`", False, 5), ("with `std`", True, 7)):
+        ours = worker.measure(partial(prepare_fill, with_std=with_std), arguments.timeout)
+        print_comparison(name, ours, f"{factor} complete baseline fits", scale_time(complete_fit, factor), 1)
+
+    images = Problem((30, 40) if arguments.quick else (250, 400), land_fraction=0.3, gap_fraction=0.3)
+    print_header(describe_problem(images), COLUMNS)
+    worker.load_problem(images)
+    arguments.baseline_worker.load_problem(images)
+    compare_with_baseline("`fill`", prepare_fill, arguments, target_ratio=3)
+
+
+def run_gaps(arguments: argparse.Namespace) -> None:
+    print_header("The default fit with 30% cloud", COLUMNS)
+    cases = [(100, (20, 30)), (100, (4, 30, 40)), (100, (2000,)), (365, (100, 100)), (40, (250, 400))]
+    for sample_count, shape in cases[: 1 if arguments.quick else None]:
+        problem = Problem(shape, sample_count)
+        complete = fit_problem(arguments.worker, problem, arguments.timeout)
+        gappy = fit_problem(arguments.worker, replace(problem, gap_fraction=0.3), arguments.timeout)
+        print_comparison(describe_problem(problem), gappy, "5 fits without gaps", scale_time(complete, 5), 1)
 
 
 def run_million(arguments: argparse.Namespace) -> None:
-    problem = Problem((8, 8, 8) if arguments.quick else (100, 100, 100), train_ranks=(3, 3), interface="arrays")
-    print_header(f"{describe_problem(problem)}, from a train of ranks (3, 3)", COLUMNS)
-    our_fit = fit_problem(arguments.worker, problem, 2 * arguments.timeout)
-    baseline_fit = fit_problem(arguments.baseline_worker, problem, 2 * arguments.timeout)
-    print_comparison("default fit, ranks given", our_fit, "baseline", baseline_fit, None)
-    compare_with_baseline(Comparison("`solve`", partial(prepare_method, name="solve"), 4), arguments)
-    compare_with_baseline(Comparison("`eofs(5)`", partial(prepare_call, name="eofs", arguments=(5,)), 4), arguments)
+    compare_fits(Problem((8, 8, 8) if arguments.quick else (100, 100, 100), train_ranks=(3, 3)), arguments)
+    compare_with_baseline("`solve`", partial(prepare_method, name="solve"), arguments)
+    compare_with_baseline("`eofs(5)`", partial(prepare_call, name="eofs", arguments=(5,)), arguments)
 
 
 def run_one_mode(arguments: argparse.Namespace) -> None:
-    divisor = 20 if arguments.quick else 1
     print_header("The default fit of one mode", COLUMNS)
-    for sample_count, cell_count in ((9, 1280), (100, 2000)):
-        problem = Problem((cell_count // divisor,), sample_count)
+    for sample_count, cell_count in ((9, 1280), (100, 2000), (40, 5000)):
+        problem = Problem((cell_count // (20 if arguments.quick else 1),), sample_count)
         arguments.worker.load_problem(problem)
         arguments.baseline_worker.load_problem(problem)
-        compare_with_baseline(Comparison(describe_problem(problem), prepare_fit, 10), arguments)
-
-    problem = Problem((5000 // divisor,))
-    arguments.worker.load_problem(problem)
-    ours = arguments.worker.measure(prepare_fit, arguments.timeout)
-    result = "undecided"
-    if ours.peak_bytes is not None:
-        result = "met" if ours.peak_bytes <= 4e9 else "**missed**"
-    print_row(describe_problem(problem), format_time(ours), format_memory(ours), "", "", "", "4 GB", result)
+        compare_with_baseline(describe_problem(problem), prepare_fit, arguments)
 
 
 def run_hardtth(arguments: argparse.Namespace) -> None:
@@ -254,20 +224,17 @@ def run_hardtth(arguments: argparse.Namespace) -> None:
     tensorly_seconds = measure_best_seconds(partial(run_tensorly_hardtth, covariance, shape, PAPER_RANKS))
     numpy_seconds = measure_best_seconds(partial(run_numpy_hardtth, covariance, shape, PAPER_RANKS))
 
-    with extract_revision(arguments.hardtth_baseline) as source_root, closing(Worker(source_root)) as baseline_worker:
-        arguments.worker.load_problem(problem)
-        baseline_worker.load_problem(problem)
-        for from_covariance in (True, False):
-            name = "from the covariance" if from_covariance else "from the samples"
-            workload = partial(prepare_hardtth, from_covariance=from_covariance)
-            extra_seconds = 0.0 if from_covariance else covariance_seconds
-            with report_failure(name):
-                baseline = baseline_worker.measure(workload, arguments.timeout, repeat_seconds=1)
-                ours = arguments.worker.measure(workload, arguments.timeout, repeat_seconds=1)
-                print_comparison(name, ours, arguments.hardtth_baseline, baseline, 1)
-                tensorly = Measurement(tensorly_seconds + extra_seconds)
-                print_comparison(name, ours, "TensorLy", tensorly, 25 if from_covariance else None)
-                print_comparison(name, ours, "NumPy", Measurement(numpy_seconds + extra_seconds), None)
+    worker = arguments.worker
+    worker.load_problem(problem)
+    ours = worker.measure(partial(prepare_hardtth, from_covariance=True), arguments.timeout, repeat_seconds=1)
+    print_comparison("from the covariance", ours, "TensorLy", Measurement(tensorly_seconds), 25)
+    print_comparison("from the covariance", ours, "NumPy", Measurement(numpy_seconds), 4)
+    ours = worker.measure(partial(prepare_hardtth, from_covariance=False), arguments.timeout, repeat_seconds=1)
+    print_comparison("from the samples", ours, "1.5 times `X.T @ X`", Measurement(1.5 * covariance_seconds), 1)
+
+    worker.load_problem(replace(problem, interface="accessor"))
+    ours = worker.measure(prepare_rank_change, arguments.timeout, repeat_seconds=2)
+    print_comparison("a rank change in the explorer", ours, "100 ms", Measurement(0.1), 1)
 
 
 def run_ledoit_wolf(arguments: argparse.Namespace) -> None:
@@ -325,6 +292,11 @@ def run_growth(arguments: argparse.Namespace) -> None:
         after = fit_problem(worker, replace(base, gap_fraction=0.3), arguments.timeout)
         print_growth("gaps, from 3%", "fit", before, after)
 
+    def measure_fill(problem: Problem) -> Measurement:
+        worker.load_problem(replace(problem, gap_fraction=0.3))
+        return worker.measure(prepare_fill, arguments.timeout)
+
+    base_fill = measure_fill(base)
     larger_problems = {
         "samples": replace(base, sample_count=10 * base.sample_count),
         "cells": replace(base, shape=(base.shape[0] * 5 // 2, base.shape[1] * 4)),
@@ -333,6 +305,8 @@ def run_growth(arguments: argparse.Namespace) -> None:
         with report_failure(size_name):
             for operation, after in measure_problem(problem).items():
                 print_growth(size_name, operation, base_measurements[operation], after)
+            fill = measure_fill(problem)
+            print_growth(size_name, f"`fill`, {format_memory(base_fill)} and {format_memory(fill)}", base_fill, fill)
 
 
 def run_interfaces(arguments: argparse.Namespace) -> None:
@@ -366,7 +340,9 @@ def run_interfaces(arguments: argparse.Namespace) -> None:
 SECTIONS = {
     "two_modes": run_two_modes,
     "three_modes": run_three_modes,
-    "record": run_record,
+    "long_records": run_long_records,
+    "fill": run_fill,
+    "gaps": run_gaps,
     "one_mode": run_one_mode,
     "million": run_million,
     "hardtth": run_hardtth,
@@ -375,14 +351,12 @@ SECTIONS = {
     "growth": run_growth,
     "interfaces": run_interfaces,
 }
-SECTIONS_WITH_BASELINE = {"two_modes", "three_modes", "one_mode", "million"}
 
 
 def main() -> None:
     parser = create_parser(__doc__, SECTIONS)
-    parser.add_argument("--baseline", default="ad8ece5", metavar="REV", help="a git revision; by default, 0.2.0")
-    parser.add_argument("--hardtth-baseline", default="4a68865", metavar="REV", help="the same for hardtth: 0.1.1")
-    parser.add_argument("--timeout", type=float, default=120, help="seconds per case; twice that for the longest")
+    parser.add_argument("--baseline", default="f58fc9f", metavar="REV", help="a git revision; by default, 0.3.1")
+    parser.add_argument("--timeout", type=float, default=240, help="seconds per case")
     parser.add_argument("--exhaustive", action="store_true", help="run every baseline case, up to --timeout")
     arguments = parser.parse_args()
     print_machine()
@@ -393,13 +367,10 @@ def main() -> None:
         closing(Worker(baseline_root)) as arguments.baseline_worker,
         closing(Worker(REPOSITORY_ROOT)) as arguments.worker,
     ):
-        workers = [arguments.worker]
-        if SECTIONS_WITH_BASELINE.intersection(arguments.sections or SECTIONS):
-            workers.append(arguments.baseline_worker)
-        workloads = [PRODUCT, prepare_impute, partial(prepare_analysis, observation_count=20)]
-        for worker in workers:
+        workloads = [PRODUCT, prepare_impute, partial(prepare_analysis, observation_count=20), prepare_fill]
+        for worker in (arguments.worker, arguments.baseline_worker):
             with report_failure("warm-up"):
-                worker.warm_up(Problem((3, 10, 12), sample_count=12), workloads)
+                worker.warm_up(Problem((3, 10, 12), sample_count=12, gap_fraction=0.1), workloads)
         run_sections(SECTIONS, arguments)
 
 

@@ -34,6 +34,7 @@ class Problem:
     sample_count: int = 40
     land_fraction: float = 0.0
     gap_fraction: float = 0.0
+    autocorrelation: float = 0.0
     train_ranks: tuple[int, int] | None = None
     interface: Literal["arrays", "accessor", "dask"] = "accessor"
 
@@ -50,7 +51,7 @@ class Fixture:
         if problem.train_ranks:
             samples = tt.simulate.tensor_train(total_count, problem.shape, problem.train_ranks, seed=0).samples
         else:
-            samples = make_field(total_count, problem.shape, problem.land_fraction)
+            samples = make_field(total_count, problem.shape, problem.land_fraction, 0, problem.autocorrelation)
         self.complete_samples = samples[: problem.sample_count]
         self.test_samples = samples[problem.sample_count :]
         self.samples = self.complete_samples
@@ -103,19 +104,31 @@ def prepare_impute(
     return lambda: np.asarray(fixture.model.impute(data, return_std=return_std))
 
 
-def prepare_impute_record(fixture: Fixture) -> Task:
-    """Fill the gaps of the fitted samples. The task returns the RMS error."""
+def prepare_fill(fixture: Fixture, with_std: bool = False) -> Task:
+    """Fill the samples from themselves; in a release without ``fill``, by ``fit`` and ``impute``."""
     data = fixture.convert_samples(fixture.samples)
 
-    def impute_record() -> float:
-        filled = np.asarray(fixture.model.impute(data))
-        return compute_gap_error(filled, fixture.samples, fixture.complete_samples)
+    def fill_record() -> float:
+        if hasattr(tt, "fill"):
+            result = tt.fill(data, progress=False)
+            filled = result.filled
+            if with_std:
+                np.asarray(result.std)
+        else:
+            filled = tt.fit(fixture.samples, progress=False).impute(fixture.samples)
+        return compute_gap_error(np.asarray(filled), fixture.samples, fixture.complete_samples)
 
-    return impute_record
+    return fill_record
 
 
-def prepare_impute_fitted_image(fixture: Fixture) -> Task:
-    return partial(fixture.model.impute, fixture.convert_samples(fixture.samples[:1]))
+def prepare_rank_change(fixture: Fixture) -> Task:
+    """Move a slider of the explorer, which refits and redraws its first panel."""
+    explorer = fixture.convert_samples(fixture.samples).ttcov.explore(fixture.dims, method="hardtth", ranks=PAPER_RANKS)
+
+    def change_rank() -> None:
+        explorer.k_slider.value = explorer.k_slider.value % 9 + 1
+
+    return change_rank
 
 
 def prepare_analysis(fixture: Fixture, observation_count: int, between_cells: bool = False) -> Task:
@@ -129,8 +142,8 @@ def prepare_analysis(fixture: Fixture, observation_count: int, between_cells: bo
     if between_cells:
         coords = {}
         for dim, indices, length in zip(fixture.dims, np.unravel_index(observed_indices, truth.shape), truth.shape):
-            positions = indices + rng.uniform(-0.45, 0.45, observation_count)
-            coords[dim] = ("station", positions.clip(0, length - 1))
+            coordinates = indices + rng.uniform(-0.45, 0.45, observation_count)
+            coords[dim] = ("station", coordinates.clip(0, length - 1))
         observations = xr.DataArray(values, coords, "station")
     else:
         grid = np.full((1, *truth.shape), np.nan)

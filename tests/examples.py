@@ -129,7 +129,8 @@ def add_gaps(X, fraction, seed=0):
 
 def add_clouds(X, fraction):
     """Replace ``fraction`` of the values of X (n, p, q, r) by NaN, in contiguous regions of the last two modes."""
-    cloudiness = gaussian_filter(np.random.default_rng(0).normal(size=X.shape), (0, 9, 1.5, 1.5))
+    # No data set has this seed. With theirs, the clouds would cover their low values, and not be missing at random.
+    cloudiness = gaussian_filter(np.random.default_rng(999).normal(size=X.shape), (0, 9, 1.5, 1.5))
     return np.where(cloudiness < np.quantile(cloudiness, fraction), np.nan, X)
 
 

@@ -9,7 +9,9 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import nbclient
 import nbformat
+import numpy as np
 import pytest
+from examples import add_clouds, make_local_fields
 
 import ttcov_nb as tt
 from ttcov_nb.__main__ import main
@@ -96,6 +98,7 @@ def test_link_targets_exist(page):
 
 PUBLIC_NAMES = {
     "Fitting": [name for name in tt.__all__ if name.islower() and callable(getattr(tt, name))],
+    "FillResult": get_public_members(tt.FillResult),
     "Model": get_public_members(tt.Model),
     "Posterior": get_public_members(tt.Posterior),
     "EOFs": get_public_members(tt.EOFs),
@@ -135,3 +138,15 @@ def test_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=str(tmp_path), timeout=300, store_widget_state=False)
     assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
+
+
+@pytest.mark.slow
+def test_alarm_recipe_keeps_its_rate_on_samples_with_gaps():
+    (code,) = (code for _, code in read_code_blocks(ROOT / "docs/recipes.md") if "def raises_alarm" in code)
+    recipe = {"np": np}
+    exec(code.partition("\nsample =")[0], recipe)
+    samples = make_local_fields(1000, (1, 7, 8)) * np.exp(0.2 * np.random.default_rng(0).normal(size=(1000, 1, 1, 1)))
+    model = tt.fit(samples[:60])
+    cloudy = add_clouds(samples[500:], 0.5)
+    alarms = [recipe["raises_alarm"](model, sample, samples[60:500]) for sample in cloudy]
+    assert np.mean(alarms) == pytest.approx(0.05, abs=0.025)

@@ -25,6 +25,7 @@ LAYERS = [
     "estimation",
     "labeled",
     "io",
+    "diagnostics",
 ]
 EXPLORE_SCRIPT = """
 import sys, numpy as np, xarray as xr, ttcov_nb

@@ -256,8 +256,8 @@ def test_verdict_takes_in_large_gaps_and_warnings():
 
 def test_drift_warning_fails_the_verdict():
     samples = make_smooth_fields(80, (3, 4, 5)) - 5
-    samples[64:] *= 1.7
-    title = tt.fit(samples).plot.trust()[0].figure.get_suptitle()
+    samples[64:] *= 2.5
+    title = tt.fit(samples, robust=False).plot.trust()[0].figure.get_suptitle()
     assert title.startswith("Overconfident")
     assert "a warning says" in title
 

@@ -456,11 +456,13 @@ def test_typed_rank_is_used_or_refused_with_its_cause(explorer):
     assert "at most (9, 25)" in explorer.status_label.value
 
 
-def test_search_that_ends_at_its_limit_says_so():
-    samples = tt.simulate.tensor_train(20_000, (5, 5), (15, 15), seed=0).samples
-    explorer = xr.DataArray(samples, dims=("time", "y", "x")).ttcov.explore(("y", "x"))
+def test_only_a_search_that_ends_at_its_limit_says_so(explorer):
     explorer.best_ranks_button.click()
-    assert "ended at its limit, ranks (12, 12)" in explorer.status_label.value
+    assert explorer.ranks[1] == 12
+    assert "ended at its limit, ranks (9, 12)" in explorer.status_label.value
+    separable = make_data_array(tt.simulate.kronecker(300, (3, 4, 5), seed=0).samples).ttcov.explore(DIMS)
+    separable.best_ranks_button.click()
+    assert separable.status_label.value == ""
 
 
 def test_picture_is_saved_at_print_resolution(explorer, tmp_path):

@@ -200,6 +200,8 @@ def solve_with_sparse_factor(
     def precondition(y: Array) -> Array:
         return np.ascontiguousarray((adjoint @ (factor @ y.T)).T)
 
+    # This factor's norm understates the residual at large scales, by up to ten times.
+    rtol = min(rtol, max(rtol / 10, config.solve_rtol))
     solve = partial(
         solve_conjugate_gradients, multiply, precondition=precondition, rtol=rtol, max_iterations=config.max_iterations
     )

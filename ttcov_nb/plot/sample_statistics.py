@@ -15,7 +15,7 @@ from ..runtime.blas import limit_blas_threads
 from .grid import CellIndex, Grid
 
 _EOF_COUNT = 3
-_GAP_FILLING_ROUNDS = 10
+_GAP_FILLING_ROUNDS = 8
 _EOF_TOLERANCE = 1e-4  # below what a plot can show
 
 
@@ -89,7 +89,9 @@ class SampleStatistics:
         def multiply(vectors: Array) -> Array:
             return (vectors.conj() @ rows.T).conj() @ rows
 
-        for _ in range(_GAP_FILLING_ROUNDS if is_gap.any() else 1):
-            values, vectors = compute_top_eigenpairs(multiply, rows.shape[1], count, _EOF_TOLERANCE)
+        # Each EOF joins once the earlier ones have converged. Otherwise it would describe their errors at the gaps.
+        ranks = np.arange(1, count + 1).repeat(_GAP_FILLING_ROUNDS) if is_gap.any() else [count]
+        for rank in ranks:
+            values, vectors = compute_top_eigenpairs(multiply, rows.shape[1], rank, _EOF_TOLERANCE)
             np.copyto(rows, rows @ vectors.conj().T @ vectors, where=is_gap)
         return values, vectors

@@ -102,7 +102,7 @@ def check_calibration(
     is_distant = max(mean_distances.values()) > MAX_DISTANCE_FACTOR or fraction_above > MAX_FRACTION_ABOVE_BAND
     if is_undercovered or is_distant or has_interval_warning:
         return Verdict(f"Overconfident: {details}.", False)
-    if min(coverages.values(), default=0) > MAX_COVERAGE or max(mean_distances.values()) < 1 / MAX_DISTANCE_FACTOR:
+    if max(coverages.values(), default=0) > MAX_COVERAGE or min(mean_distances.values()) < 1 / MAX_DISTANCE_FACTOR:
         return Verdict(f"Underconfident: {details}.", False)
     if np.isnan(gap_coverage):
         return Verdict(f"Calibrated locally: {details}. Large gaps are not checked.", None)

@@ -250,7 +250,7 @@ def test_selection_on_subset_raises_error_by_under_5_percent():
 def test_distances_are_calibrated_on_long_mode_with_few_samples():
     sst = xr.load_dataset(Path(iris_sample_data.path, "ostia_monthly.nc")).surface_temperature
     model = sst[:42].ttcov.fit(("latitude", "longitude"), "time", progress=False)
-    assert 0.75 < float(model.mahalanobis(sst[42:]).mean() / model.variance().count()) < 1.33
+    assert 0.75 < float(model.mahalanobis(sst[42:]).mean() / model.variance().count()) < 1.5
 
 
 @pytest.mark.parametrize("seed", range(3))

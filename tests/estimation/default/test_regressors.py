@@ -161,4 +161,4 @@ def test_uncentered_fit_accounts_for_the_climatology():
 def test_only_anomalies_with_gaps_warn_of_the_climatology_error(gap_fraction):
     anomalies, _ = compute_anomalies(add_gaps(make_stationary_fields(48), gap_fraction), "monthly")
     warnings = tt.fit(anomalies).diagnostics.warnings
-    assert any("impute's std omits it" in warning for warning in warnings) == (gap_fraction > 0)
+    assert any("impute's intervals will be too narrow" in warning for warning in warnings) == (gap_fraction > 0)

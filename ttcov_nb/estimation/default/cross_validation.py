@@ -150,13 +150,10 @@ def evaluate_ranks(folds: Sequence[Fold], ranks: Ranks, config: Config) -> Candi
     return Candidate(ranks, dict(zip(names, weights.tolist())), [compute_score(group, weights) for group in fold_boxes])
 
 
-def _score_separable_fit(fold: Fold, config: Config) -> Score:
-    """The score of a single Kronecker product, on the same boxes and held-out samples as a candidate's."""
+def _create_separable_boxes(fold: Fold, config: Config) -> list[Box]:
+    """A single Kronecker product, on the same boxes and held-out samples as a candidate's terms."""
     separable = fold.training.separable
-    boxes = [
-        create_box(fold, indices, [SeparableTerm(tuple(separable.roots))], separable, config) for indices in fold.boxes
-    ]
-    return compute_score([box._replace(variance_bounds=np.array([0, np.inf])) for box in boxes], np.ones(1))
+    return [create_box(fold, box, [SeparableTerm(tuple(separable.roots))], separable, config) for box in fold.boxes]
 
 
 def cross_validate(training: TrainingData) -> CrossValidation | None:
@@ -170,14 +167,21 @@ def cross_validate(training: TrainingData) -> CrossValidation | None:
     best = evaluate_ranks(folds, ranks, config)
     if not best.weights.get("train"):
         best = best._replace(ranks=(1, 1))
-    # The terms rescale each cell to its sample variance, which can ruin very high correlations.
-    separable_scores = [_score_separable_fit(fold, config) for fold in folds]
+
+    separable_boxes = [_create_separable_boxes(fold, config) for fold in folds]
+    separable_scores = [compute_score(boxes, np.ones(1)) for boxes in separable_boxes]
     separable = Candidate((1, 1), dict.fromkeys(best.weights, 0.0) | {KRONECKER_TERM: 1.0}, separable_scores)
     if best.score.deviance > separable.score.deviance + config.max_deviance_loss:
         best = separable
+    # The reported baseline keeps its own variances, as ``method="kronecker"`` does.
+    unclipped_boxes = [
+        box._replace(variance_bounds=np.array([0, np.inf])) for boxes in separable_boxes for box in boxes
+    ]
+    baseline_score = compute_score(unclipped_boxes, np.ones(1))
+
     n_leading = count_leading_components(training, metadata.groups, config)
     mean_squares = compute_mean_squares(divide_by_std(training.statistics.center_samples(samples), training.statistics))
-    return CrossValidation(folds, n_leading, best, gains, separable.score, mean_squares)
+    return CrossValidation(folds, n_leading, best, gains, baseline_score, mean_squares)
 
 
 def create_hyperparameters(

@@ -25,7 +25,7 @@ from .large_scales import match_large_scales
 from .likelihood import Score
 from .outliers import screen_samples
 from .residual_train import ResidualTrain, add_identity
-from .terms import KRONECKER_TERM, anonymize_rows, fit_weighted_terms
+from .terms import anonymize_rows, fit_weighted_terms
 from .training import TrainingData
 from .variances import clip_variances
 
@@ -58,8 +58,7 @@ def fit_regularized(
             EXTREME_VALUE_TERM, DiagonalTerm(extreme_variance * covariance.whitening.inverse_scales**2)
         )
     covariance = match_large_scales(covariance, training, rows, extreme_variance == 0)
-    if KRONECKER_TERM not in covariance.terms:
-        covariance = clip_variances(covariance, training.variance_bounds + extreme_variance)
+    covariance = clip_variances(covariance, training.variance_bounds + extreme_variance)
 
     exclusion_warnings = describe_exclusions(exclusions, request.format_cell)
     report = replace(

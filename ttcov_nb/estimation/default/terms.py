@@ -117,7 +117,8 @@ def fit_weighted_terms(
     config = training.config
     support = training.statistics.support
     if KRONECKER_TERM in hyperparameters.weights:
-        return DefiniteCovariance.from_whitening(training.separable, support, KRONECKER_TERM), None
+        separable = DefiniteCovariance.from_whitening(training.separable, support, KRONECKER_TERM)
+        return clip_variances(separable, training.variance_bounds), None
 
     fitted = fit_terms(training, rows, hyperparameters.cell_power, hyperparameters.n_leading)
     terms = dict(fitted.terms)
