@@ -64,6 +64,7 @@ def flatten(fields):
     return np.nan_to_num(fields).reshape(-1, np.prod(fields.shape[-3:]))
 
 
+@pytest.mark.slow
 def test_eofs_match_dense_eigendecomposition(model):
     weights = make_weights(model)
     values, vectors = np.linalg.eigh(np.nan_to_num(model.to_dense()) * np.outer(weights, weights))
@@ -94,6 +95,7 @@ def test_errors_follow_north_rule(model):
     assert_allclose(eofs.errors, eofs.variances * np.sqrt(2 / degrees_of_freedom))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phase_step", [0, 0.4j])
 @pytest.mark.parametrize("k", [5, 10, 21])
 def test_periodic_grid_has_repeated_eigenvalues_and_orthonormal_patterns(k, phase_step):
@@ -109,6 +111,7 @@ def test_periodic_grid_has_repeated_eigenvalues_and_orthonormal_patterns(k, phas
     assert_allclose(rows @ S.T, variances[:, None] * rows, atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern_amplitude", [0, 3000], ids=["single precision", "too graded for single precision"])
 def test_residuals_on_large_grid_are_below_one_percent_of_sampling_error(pattern_amplitude):
     X = make_smooth_fields(20, (26, 26, 26))

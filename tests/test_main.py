@@ -27,6 +27,7 @@ def data_file(tmp_path, monkeypatch):
     assert Path("data.nc").read_bytes() == content
 
 
+@pytest.mark.slow
 def test_command_runs_paper_experiment():
     result = subprocess.run([sys.executable, "-m", "ttcov_nb"], capture_output=True, text=True, check=True)
     sample_error, hardtth_error, default_error = (float(line.split()[-1]) for line in result.stdout.splitlines()[1:])

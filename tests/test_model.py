@@ -104,6 +104,7 @@ def add_structured_gaps(x):
     return x
 
 
+@pytest.mark.slow
 def test_operations_without_an_inverse(case):
     model, valid, dense, _, x = case
     assert_allclose(dense, dense.T, atol=1e-12 * dense.max())
@@ -120,6 +121,7 @@ def test_operations_without_an_inverse(case):
     )
 
 
+@pytest.mark.slow
 def test_eofs(case):
     model, valid, dense, _, _ = case
     weights = np.linspace(0.5, 1, 5)[:, None]
@@ -132,6 +134,7 @@ def test_eofs(case):
         assert_allclose(pattern, vector * np.sign(vector[np.abs(vector).argmax()]), atol=1e-7)
 
 
+@pytest.mark.slow
 @with_each_solver
 def test_solve_distances_and_likelihood(case, solver_name):
     model, valid, dense, mean, x = case
@@ -146,6 +149,7 @@ def test_solve_distances_and_likelihood(case, solver_name):
     assert model.score(x) == pytest.approx(expected, rel=1e-7, abs=2 * error)
 
 
+@pytest.mark.slow
 @with_each_solver
 def test_whitening_makes_the_covariance_the_identity(case):
     model, valid, dense, mean, _ = case
@@ -161,6 +165,7 @@ def test_whitening_is_independent_of_the_solver(name):
     assert_allclose(load_model(name, "iterative").whiten(x), load_model(name).whiten(x), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_whitening_with_gaps_is_exact_on_the_observed_cells(case):
     model, valid, dense, mean, _ = case
     is_observed = np.arange(len(dense)) % 5 > 0
@@ -173,6 +178,7 @@ def test_whitening_with_gaps_is_exact_on_the_observed_cells(case):
     assert_allclose(whitened[:, is_observed].T @ whitened[:, is_observed], np.eye(is_observed.sum()), atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.0, 0.3])
 @with_each_solver
 def test_impute_is_kriging(case, noise):
@@ -187,6 +193,7 @@ def test_impute_is_kriging(case, noise):
     assert_array_equal(x, before)
 
 
+@pytest.mark.slow
 def test_kriging_converges_after_an_outlying_sample():
     X = tt.simulate.tensor_train(60, (8, 14, 14), (3, 3), seed=0).samples
     X[3] *= 100
@@ -196,6 +203,7 @@ def test_kriging_converges_after_an_outlying_sample():
     assert compute_relative_error(model.impute(x).ravel(), expected) < 1e-7
 
 
+@pytest.mark.slow
 def test_gaps_are_marginalized_out_of_scores(case):
     model, valid, dense, mean, x = case
     x = add_structured_gaps(x)
@@ -213,6 +221,7 @@ def test_gaps_are_marginalized_out_of_scores(case):
     assert_allclose(model.impute(np.nan * x[0]), model.mean)
 
 
+@pytest.mark.slow
 @with_each_solver
 def test_draws_have_the_model_covariance(case):
     """The dense solver draws from a dense root, and the iterative one from the structured root."""
@@ -293,6 +302,7 @@ def test_bad_input_names_its_cause(call, message):
         call(load_model("land"), make_smooth_fields(6, SHAPE))
 
 
+@pytest.mark.slow
 @with_each_solver
 @pytest.mark.parametrize("defect", ["none", "land", "lost rank"])
 def test_complex_operations_match_dense_algebra(defect, solver_name):
@@ -335,6 +345,7 @@ def test_singular_paper_estimate_raises(seed):
         tt.fit(X, 1, "hardtth").solve(X[0])
 
 
+@pytest.mark.slow
 @with_each_solver
 @pytest.mark.parametrize("method", ["regularized", "kronecker"])
 @pytest.mark.parametrize("is_masked", [False, True])
@@ -363,6 +374,7 @@ def test_rank_deficient_mode_gives_the_pseudo_inverse(method, is_masked, solver_
     assert compute_relative_error(model.impute(gappy[0], noise=0.1).ravel()[valid], noisy_expected) < 1e-7
 
 
+@pytest.mark.slow
 @with_each_solver
 @pytest.mark.parametrize("extreme_value", [1e4, 1e9, 1e30])
 def test_extreme_value_leaves_operations_exact(extreme_value, solver_name):
@@ -387,6 +399,7 @@ def test_extreme_value_leaves_operations_exact(extreme_value, solver_name):
     assert compute_relative_error(solution, np.linalg.solve(correlation_root.T, expected).T) < 1e-7
 
 
+@pytest.mark.slow
 def test_large_model_needs_no_dense_matrix(request):
     X, truth = tt.simulate.tensor_train(20, (30, 30, 40), (2, 2), seed=0)
     X[:, :, :3, :4] = np.nan

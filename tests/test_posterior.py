@@ -74,6 +74,7 @@ def flatten(values):
     return np.nan_to_num(values).reshape(-1, 112)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["grid", "few gaps", "dense", "sparse", "operator"])
 @pytest.mark.parametrize("is_noisy", [False, True])
 @with_each_solver
@@ -99,6 +100,7 @@ def test_the_posterior_equals_dense_algebra(case, kind, is_noisy):
     assert_array_equal(np.isnan(posterior.mean[0]), np.isnan(model.mean))
 
 
+@pytest.mark.slow
 def test_posterior_draws_have_its_mean_and_covariance(case):
     model, C, mean = case
     H = np.random.default_rng(0).normal(size=(30, 112))

@@ -40,6 +40,7 @@ def make_epochs(n):
     return epochs - epochs.mean(axis=1, keepdims=True), labels
 
 
+@pytest.mark.slow
 @parametrize_with_checks([TensorTrainCovariance()])
 def test_estimator_checks(estimator, check):
     check(estimator)
@@ -91,6 +92,7 @@ def test_discriminant_analysis_is_more_accurate_than_with_empirical_covariance()
     assert accuracy > baseline_accuracy + 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Only one sample")
 @pytest.mark.parametrize(
     "create_classifier",
@@ -115,6 +117,7 @@ def test_discriminant_analysis_matches_ledoit_wolf_on_digits(create_classifier):
     assert accuracy > baseline_accuracy - 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("create_classifier", [LDA_EIGEN, QDA_EIGEN])
 @pytest.mark.parametrize("preprocessing", ["average reference", "baseline correction", "float32"])
 def test_discriminant_analysis_matches_ledoit_wolf_on_singular_epochs(create_classifier, preprocessing):

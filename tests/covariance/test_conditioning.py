@@ -87,6 +87,7 @@ def test_preconditioner_is_exact_for_a_scaled_separable_term():
     assert_allclose(actual, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [
@@ -130,6 +131,7 @@ def assert_std_within_documented_error(actual, expected):
     assert 1e-4 < errors.max() < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_shuffled", "noise"), [(False, 0.0), (False, 0.05), (True, 0.0)])
 def test_approximate_imputation_std_is_within_the_documented_error(is_shuffled, noise):
     model, valid, dense, x = make_large_case(is_shuffled)
@@ -139,6 +141,7 @@ def test_approximate_imputation_std_is_within_the_documented_error(is_shuffled, 
     assert not actual[expected == 0].any()
 
 
+@pytest.mark.slow
 def test_approximate_std_deep_inside_a_wide_gap_of_a_smooth_field():
     rng = np.random.default_rng(0)
     X = gaussian_filter(rng.normal(size=(41, 44, 48)), (0, 3, 3), mode="wrap")
@@ -152,6 +155,7 @@ def test_approximate_std_deep_inside_a_wide_gap_of_a_smooth_field():
     assert_std_within_documented_error(actual[expected > 0], expected[expected > 0])
 
 
+@pytest.mark.slow
 def test_approximate_variance_between_cells_is_within_the_documented_error():
     model, valid, dense, _ = make_large_case(False)
     cells = np.random.default_rng(0).choice(np.arange(1440).reshape(36, 40)[:-1, :-1].ravel(), 600, replace=False)
@@ -162,6 +166,7 @@ def test_approximate_variance_between_cells_is_within_the_documented_error():
     assert_std_within_documented_error(np.sqrt(actual), np.sqrt(covariance.diagonal()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amplitude", [1, 1000])
 def test_default_rtol_keeps_the_error_under_one_percent_of_the_std(amplitude):
     model, valid, dense, x = make_large_case(False)
@@ -236,6 +241,7 @@ def make_observations(name, sample, rng):
     return np.where(density <= np.sort(density, axis=None)[600], sample, np.nan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "seed"), [("scattered", 0), ("clouds", 1), ("one half", 2), ("mostly one variable", 1), ("clouds", 2)]
 )

@@ -33,6 +33,7 @@ def test_load_array_matches_source(chunks):
     assert_array_equal(loaded, X.astype(float), strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunks", CHUNKS)
 @pytest.mark.parametrize("method", ["regularized", "hardtth"])
 def test_fit_is_independent_of_chunks(chunks, method):
@@ -81,6 +82,7 @@ def test_per_sample_operation_is_lazy(method_name):
     assert_allclose(actual, expected, rtol=1e-7, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_fit_on_cluster_recovers_from_worker_exit(tmp_path):
     X = make_smooth_fields(200)
     exit_marker = tmp_path / "worker_exited"

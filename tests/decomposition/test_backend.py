@@ -42,6 +42,7 @@ def fit_pinned(samples, ranks, n_iter, config):
     return moments.project(left, right)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("max_pair_values", [2**14, 2**20])
 def test_implicit_fit_converges_to_packed_fit(case, max_pair_values):
@@ -51,6 +52,7 @@ def test_implicit_fit_converges_to_packed_fit(case, max_pair_values):
     assert compute_relative_error(actual, expected) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "n_iter"), [("hardtth", 0), ("hardtth", 3), ("tt_hosvd", 0), ("regularized", 10)])
 def test_implicit_and_packed_fits_are_equally_accurate(method, n_iter):
     X, truth = tt.simulate.tensor_train(300, (8, 7, 9), (3, 3), seed=0)
@@ -66,6 +68,7 @@ def test_implicit_default_fit_of_complex_samples_is_close_to_packed_fit():
     assert difference < 0.2 * compute_relative_error(expected, truth.to_dense())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["auto", "threshold", 0.2])
 def test_implicit_and_packed_fits_select_same_ranks(rule):
     X, _ = CASES["train"]
@@ -115,6 +118,7 @@ def test_rough_basis_resolves_well_separated_vectors(dtype, lanczos_ratio):
     assert_allclose(basis.get_kept_values(), values[:4], rtol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-40, 1e40])
 def test_single_precision_steps_are_scale_invariant(scale):
     X = tt.simulate.tensor_train(600, (5, 6, 7), (2, 2), seed=0).samples * scale

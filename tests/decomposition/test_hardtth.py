@@ -40,6 +40,7 @@ def test_fits_to_samples_and_covariance_match_reference(case, n_iter, sample_cou
         assert compute_relative_error(reference.compute_dense_train(*model.factors), expected) < 1e-8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(10, 10, 10), (4, 7, 20), (16, 3, 9)])
 def test_larger_fits_match_reference(shape):
     X = tt.simulate.tensor_train(1500, shape, (4, 5), seed=1).samples
@@ -47,6 +48,7 @@ def test_larger_fits_match_reference(shape):
     assert compute_relative_error(tt.fit(X, (7, 9), "hardtth").to_dense(), expected) < 1e-8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("X", "ranks"),
     [

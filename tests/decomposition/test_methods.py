@@ -95,6 +95,7 @@ def test_cp_covariance_is_recovered(method):
     assert compute_relative_error(tt.fit_covariance(S, (4, 5, 6), (3, 3), method).to_dense(), S) < 1e-12
 
 
+@pytest.mark.slow
 def test_errors_match_table_3_within_two_standard_deviations():
     published = {
         "tt_hosvd": (0.154, 0.006),

@@ -50,6 +50,7 @@ def test_kept_spectrum_matches_singular_values_of_estimate():
         assert_allclose(values[:rank], np.linalg.svdvals(reference.unfold(Y, mode))[:rank], rtol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["hardtth", "regularized"])
 @pytest.mark.parametrize("shape", [(6, 7), (6, 3, 7)])
 def test_spectra_show_signal_beyond_insufficient_rank(method, shape):
@@ -59,6 +60,7 @@ def test_spectra_show_signal_beyond_insufficient_rank(method, shape):
         assert spectrum.values[2:4].min() > 1.5 * spectrum.noise_level
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["hardtth", "regularized"])
 @pytest.mark.parametrize("moments", MOMENT_CONFIGS)
 def test_noise_level_separates_signal_from_noise(method, moments):

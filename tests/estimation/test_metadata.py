@@ -22,6 +22,7 @@ def compute_pooled_covariance(X, weights, classes):
     return np.average(covariances, axis=0, weights=dofs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("uses_dask", [False, True])
 def test_weights_and_classes_give_weighted_pooled_covariance(method, uses_dask):

@@ -11,6 +11,7 @@ import ttcov_nb as tt
 from ttcov_nb.estimation.options import METHODS
 
 
+@pytest.mark.slow
 def test_empty_samples_and_masked_arrays_give_same_estimate():
     X = add_gaps(make_smooth_fields(30), 0.02)
     expected = tt.fit(X).to_dense()
@@ -23,6 +24,7 @@ def test_empty_samples_and_masked_arrays_give_same_estimate():
     assert model.score(masked) == model.score(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["regularized", "hardtth"])
 @pytest.mark.parametrize("dtype", ["f4", ">f4", ">f8", "i4", "u8"])
 def test_any_dtype_gives_float64_estimate(method, dtype):
@@ -31,6 +33,7 @@ def test_any_dtype_gives_float64_estimate(method, dtype):
     assert_array_equal(tt.fit(X, method=method).to_dense(), tt.fit(X.astype(float), method=method).to_dense())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("scale", [1e-55, 1e55])
 def test_documented_range_does_not_overflow(method, scale):

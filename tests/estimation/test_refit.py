@@ -24,6 +24,7 @@ def assert_same_estimate(actual, expected):
     assert_allclose(actual.to_dense(), expected_dense, atol=1e-9 * np.nanmax(np.abs(expected_dense)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_refit_on_same_array_equals_fit(method, tmp_path):
     model = tt.fit(X, method=method)
@@ -40,6 +41,7 @@ def test_refit_on_same_array_equals_fit(method, tmp_path):
         assert_allclose(refitted.mean, model.mean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_refit_on_same_labeled_data_equals_fit(method, tmp_path):
     data = make_dataset(np.where(np.arange(28).reshape(4, 7) % 9 == 0, np.nan, X))
@@ -55,6 +57,7 @@ def test_refit_on_same_labeled_data_equals_fit(method, tmp_path):
         xr.testing.assert_allclose(refitted.mean, model.mean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["regularized", "kronecker", "hardtth"])
 @pytest.mark.parametrize("samples", [add_gaps(X, 0.1), make_complex_fields(30, SHAPE)], ids=["gaps", "complex"])
 def test_refit_on_same_gappy_or_complex_samples_equals_fit(samples, method):

@@ -8,6 +8,7 @@ from reference import compute_relative_error
 import ttcov_nb as tt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["hardtth", "regularized"])
 @pytest.mark.parametrize("sample_count", [500, 3000])
 def test_sampling_error_is_within_25_percent_of_true_error(method, sample_count, request):

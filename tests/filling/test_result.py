@@ -146,6 +146,7 @@ def test_unsorted_times_give_the_sorted_result(table):
     pd.testing.assert_frame_equal(result.filled, tt.fill(table).filled.loc[shuffled.index])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "convert",
     [
@@ -207,6 +208,7 @@ def test_fills_and_intervals_stay_inside_the_valid_range():
         assert (output.min(), output.max()) == (0, 100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", ["log", "sqrt"])
 def test_transform_gives_the_moments_and_quantiles_of_its_draws(table, transform):
     result = tt.fill(table.to_numpy(), transform=transform)

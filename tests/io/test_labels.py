@@ -38,6 +38,7 @@ def get_coord_dtypes(array):
     return {name: coord.dtype for name, coord in array.coords.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", make_unusual_labels(X))
 def test_unusual_labels_round_trip(name, tmp_path):
     data = make_unusual_labels(X)[name]

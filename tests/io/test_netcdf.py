@@ -134,6 +134,7 @@ def test_failed_write_leaves_existing_file_unchanged(contents_path):
     assert list(contents_path.parent.iterdir()) == [contents_path]
 
 
+@pytest.mark.slow
 @requires_linux
 def test_failed_write_reports_system_error(model_path):
     content = model_path.read_bytes()

@@ -47,6 +47,7 @@ def path(tmp_path):
     return tmp_path / "model.nc"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("kind", ["array", "two-way", "dataset"])
 def test_every_method_round_trips(method, kind, path):

@@ -29,6 +29,8 @@ from ttcov_nb.kernels import (
     unrearrange,
 )
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOK_PATH = Path(__file__).parents[2] / "notebooks" / "4_kernels_and_dask.ipynb"
 
 

@@ -133,6 +133,7 @@ def test_unlabeled_input_raises():
         MODEL.covariance_with(POINT | {"lat": 12})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", make_unusual_labels(X))
 def test_unusual_labels_are_preserved(name):
     data = make_unusual_labels(X)[name]
@@ -242,6 +243,7 @@ def test_invalid_input_error_names_cause(call, error, message):
         call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["A1B_north_america.nc", "ostia_monthly.nc"])
 def test_met_office_files_fit_without_preprocessing(file):
     with xr.open_dataset(Path(iris_sample_data.path, file)) as ds:
@@ -298,6 +300,7 @@ def test_impute_keeps_dataset_multiindex():
     xr.testing.assert_identical(ds.ttcov.fit(("variable", "cell")).impute(ds), ds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_complex64_works_with_labels_dask_and_files(method, tmp_path):
     data = make_data_array(add_gaps(make_complex_fields(30, (2, 4, 5)), 0.02).astype("c8"))

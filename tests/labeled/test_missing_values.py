@@ -36,6 +36,7 @@ def write_field(path, dtype, attrs, flag=None):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "flag", "attrs"),
     [
@@ -104,6 +105,7 @@ def test_float_range_without_encoding_raises_only_if_it_would_mask(tmp_path):
         decode_variable(data.variable)
 
 
+@pytest.mark.slow
 @given(st.integers(1, 30), st.integers(1, 5), st.sampled_from([1, 25, 100]))
 def test_range_check_is_independent_of_chunks(time_chunk, lon_chunk, outside_count):
     values = FIELD.copy()

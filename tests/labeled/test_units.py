@@ -83,6 +83,7 @@ def test_coordinate_units_are_checked():
             model.score(data)
 
 
+@pytest.mark.slow
 def test_pint_is_imported_lazily_and_keeps_its_application_registry():
     code = """
 import sys
@@ -102,6 +103,7 @@ def fit_with_attrs(**attrs):
     return data, data.ttcov.fit(("x",), "time", method="kronecker")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attrs", "offset"),
     [

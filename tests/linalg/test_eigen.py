@@ -40,6 +40,7 @@ def assert_eigenpairs_match(matrix, spectrum, count, rtol):
     assert np.all(residual_norms <= rtol * np.abs(values) / scale + 1e-13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPECTRA)
 @pytest.mark.parametrize("count", [1, 2, 9, 37, 60])
 def test_block_eigenpairs_match_spectrum(name, count):
@@ -48,6 +49,7 @@ def test_block_eigenpairs_match_spectrum(name, count):
         assert_eigenpairs_match(matrix, spectrum, count, 1e-10)
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(
     multiplicities=st.lists(st.integers(1, 8), min_size=1, max_size=6),

@@ -230,6 +230,7 @@ def test_error_message_names_parameter(model, arguments, message):
         model.plot.correlation(**arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*make_unusual_labels(X), "array", "two modes"])
 def test_every_plot_draws_for_any_labels(name):
     if name in ("array", "two modes"):
@@ -268,6 +269,7 @@ def test_gap_coverage_of_gaussian_samples_is_nominal():
     assert int(re.search(r"(\d+)% of those in a gap", title)[1]) == pytest.approx(95, abs=2)
 
 
+@pytest.mark.slow
 def test_sample_eofs_do_not_count_gaps_as_zero():
     rng = np.random.default_rng(0)
     complete = rng.normal(size=(60, 1, 1)) + 0.4 * rng.normal(size=(60, 8, 9))

@@ -59,6 +59,7 @@ def test_slurm_request_limits_available_memory(tmp_path, monkeypatch):
     assert get_available_memory(tmp_path) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="requires resource limits")
 @pytest.mark.parametrize(("resource_name", "usage_field"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
 def test_oversized_computation_is_rejected_under_resource_limit(resource_name, usage_field):

@@ -105,6 +105,7 @@ class RecordingClient(NotebookClient):
         return super().process_message(message, cell, cell_index)
 
 
+@pytest.mark.slow
 def test_finished_bar_leaves_no_data_in_saved_notebook():
     source = """
 from ttcov_nb.runtime.progress import report_progress, show_progress

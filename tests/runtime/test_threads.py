@@ -66,6 +66,7 @@ def test_sigint_does_not_wait_for_running_tasks(request):
     assert finished_items == []
 
 
+@pytest.mark.slow
 def test_fit_runs_in_thread_that_outlives_main_thread():
     source = """
 import threading, numpy as np, threadpoolctl, ttcov_nb as tt

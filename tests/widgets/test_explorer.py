@@ -104,6 +104,7 @@ def test_opens_on_automatic_ranks_and_verdict(explorer):
     assert f"{expected.diagnostics.held_out_mean_distance:.2f} (expected 1)" in first_paragraph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"method": "hardtth", "ranks": (2, 2)}], ids=["default", "hardtth"])
 def test_changing_panel_or_point_recomputes_nothing(calls, options):
     explorer = FIELDS.ttcov.explore(DIMS, "time", **options)
@@ -119,6 +120,7 @@ def test_changing_panel_or_point_recomputes_nothing(calls, options):
     assert calls == []
 
 
+@pytest.mark.slow
 def test_refits_wait_for_cross_check(explorer, calls):
     explorer.ranks = (3, 2)
     assert calls == ["fit", "eofs", "eofs"]
@@ -155,6 +157,7 @@ def test_code_names_only_variables_bound_to_the_data():
     assert notebook["explorer"].code.startswith("YOUR_DATA.")
 
 
+@pytest.mark.slow
 def test_every_control_matches_fit(explorer):
     best_score = explorer.model.diagnostics.score
     open_panel(explorer, "Summary")  # It draws nothing.
@@ -197,6 +200,7 @@ def test_each_paper_method_has_its_own_score():
     assert len({tt.fit(samples, method=method).diagnostics.score for method in methods}) == 4
 
 
+@pytest.mark.slow
 def test_star_marks_best_score_among_fits(explorer):
     scores = dict(explorer.model.diagnostics.scores)
     for ranks in ((1, 1), (3, 5), (7, 14)):
@@ -229,6 +233,7 @@ def test_rank_hint_matches_method():
     assert explorer.galleries["Ranks"].images == []
 
 
+@pytest.mark.slow
 def test_click_selects_cell_on_uneven_and_descending_axes():
     data = make_data_array(X).assign_coords(lat=[80.0, 20.0, 10.0, 0.0], lon=[0.0, 1.0, 2.0, 10.0, 40.0])
     explorer = data.ttcov.explore(DIMS, method="kronecker")
@@ -281,6 +286,7 @@ def test_stations_are_drawn_and_clicked_as_points():
         assert get_point(explorer) == (site,)
 
 
+@pytest.mark.slow
 def test_sample_statistics_use_fit_options_and_omit_outliers():
     classes = np.arange(40) % 2
     values = X + 3 * classes[:, None, None, None]
@@ -311,6 +317,7 @@ def test_indefinite_fit_is_reported_and_keeps_sample_map():
     assert ">positive definite</th>" in summary
 
 
+@pytest.mark.slow
 def test_complex_data_shows_magnitude_and_phase():
     explorer = make_data_array(make_complex_fields(30, (2, 4, 5))).ttcov.explore(DIMS)
     assert [len(open_panel(explorer, name)) for name in PANELS] == [3, 2, 2, 1, 6, 4, 2, 6, 0]
@@ -321,6 +328,7 @@ def test_complex_data_shows_magnitude_and_phase():
     assert_allclose(magnitude * np.exp(1j * np.deg2rad(phase)), expected)
 
 
+@pytest.mark.slow
 def test_labels_are_not_parsed_as_markup():
     data = make_data_array(X).rename(lat="<b>$x_$", lon='it\'s "x"').assign_coords(variable=["<i>", r"$\oops$", "'"])
     explorer = data.ttcov.explore(("<b>$x_$", "variable", 'it\'s "x"'), method="hardtth")
@@ -376,6 +384,7 @@ def test_failed_fit_keeps_previous_model(explorer, monkeypatch):
     assert explorer.status_label.value == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("control_name", "value"), [("k_slider", 17), ("method_dropdown", "hardtth"), ("middle_mode_dropdown", 0)]
 )
@@ -404,6 +413,7 @@ def test_interrupted_drawing_removes_images_of_previous_fit(explorer, monkeypatc
     assert "Stopped" in explorer.status_label.value
 
 
+@pytest.mark.slow
 def test_fits_share_cache_and_close_frees_it(monkeypatch):
     class Marker:
         """An entry of the cache that can be weakly referenced."""
@@ -428,6 +438,7 @@ def test_fits_share_cache_and_close_frees_it(monkeypatch):
         explorer.ranks = (2, 2)
 
 
+@pytest.mark.slow
 def test_fill_panel_fills_once_and_follows_the_time_and_the_click(monkeypatch):
     data = make_data_array(add_gaps(X, 0.2))
     expected = data.ttcov.fill(DIMS, "time")

@@ -122,9 +122,6 @@ class FitSettings:
     max_compared_samples: int = 48
     """That quantile's degrees of freedom are estimated from this many samples, or `max_compared_values`."""
     max_compared_values: int = 2**22
-    max_downweighting_rounds: int = 3
-    refit_scale_ratio: float = 3.0
-    """The separable fit is repeated if a sample's scale grows by more than this factor."""
     min_outlier_samples: int = 8
     """Fewer samples cannot identify an outlier or an extreme value."""
     extreme_value_fence: float = 20.0

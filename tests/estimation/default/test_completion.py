@@ -30,6 +30,7 @@ def compute_imputation_error(model):
     return np.std(model.impute(np.where(is_hidden, np.nan, TEST)) - TEST)
 
 
+@pytest.mark.slow
 @with_each_gap_pattern
 @with_each_gap_fraction
 def test_default_is_more_accurate_than_kronecker_with_many_gaps(add_missing_values, gap_fraction):
@@ -54,6 +55,7 @@ def test_many_gaps_give_calibrated_intervals(add_missing_values, gap_fraction):
     assert 0.92 < is_covered[np.isnan(incomplete)].mean() < 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap_fraction", [0.15, 0.4])
 def test_error_decreases_with_sample_count_like_pairwise_covariance(gap_fraction):
     samples, truth = make_factor_samples(8000, (5, 6), 4, noise_variance=0.2)
@@ -66,6 +68,7 @@ def test_error_decreases_with_sample_count_like_pairwise_covariance(gap_fraction
     assert errors[1] < errors[0] / 2
 
 
+@pytest.mark.slow
 def test_imputing_fitted_record_is_as_accurate_as_imputing_held_out_samples():
     record = make_smooth_fields(60, (2, 10, 12))
     cloudy = add_clouds(record, 0.3)
@@ -105,6 +108,7 @@ def test_linear_relation_holds_in_the_mean_of_a_gappy_fit():
     assert mean[-1] == pytest.approx(mean[:-1].sum(), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_gappy_fit_does_not_depend_on_units():
     samples = add_gaps(TRAINING[:40], 0.2)
     factors = np.array([1e-5, 3e4])[:, None, None]

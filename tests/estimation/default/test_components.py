@@ -10,6 +10,7 @@ import ttcov_nb as tt
 from ttcov_nb.estimation.default.components import compute_principal_rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor_count", [1, 3, 8])
 def test_every_factor_is_counted(factor_count):
     X, _ = make_factor_samples(600, (3, 8, 10), factor_count, noise_variance=0.5)
@@ -38,6 +39,7 @@ def test_kronecker_product_has_no_components(sample_count, shape):
     assert tt.fit(X).diagnostics.choices["n_leading"] == 0
 
 
+@pytest.mark.slow
 def test_paper_model_has_no_components():
     X = tt.simulate.tensor_train(500, seed=0).samples
     assert tt.fit(X).diagnostics.choices["n_leading"] == 0

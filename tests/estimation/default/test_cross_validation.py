@@ -43,6 +43,7 @@ def test_selection_is_deterministic_and_recorded():
     assert {"train_weight", "separable_weight", "n_leading", "cell_power"} <= set(diagnostics.choices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given_ranks", [(1, 1), (2, 2), (1, 4)])
 def test_selected_ranks_outscore_lower_given_ranks(given_ranks):
     X = tt.simulate.tensor_train(2000, (5, 4, 6), (3, 4), seed=0).samples
@@ -64,6 +65,7 @@ def test_search_is_limited_by_its_cost():
     assert limited.ranks == (2, 2)
 
 
+@pytest.mark.slow
 def test_given_ranks_above_search_limit_are_fitted():
     X, truth = tt.simulate.tensor_train(4000, (6, 3, 6), (15, 16), seed=0)
     model = tt.fit(X, (15, 16))
@@ -114,6 +116,7 @@ def test_separable_samples_mostly_get_ranks_of_one():
     assert ranks.count((1, 1)) >= 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap_fraction", [0, 0.1])
 def test_selection_is_never_far_below_the_separable_fit(gap_fraction, tmp_path):
     """Rescaling single cells ruins the correlations of such smooth and heavy-tailed series."""

@@ -6,6 +6,8 @@ from reference import compute_relative_error
 
 import ttcov_nb as tt
 
+pytestmark = pytest.mark.slow
+
 
 def compute_normalized_error(samples, truth):
     """The relative error of the default estimate, after scaling both matrices to unit trace."""

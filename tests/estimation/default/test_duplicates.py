@@ -38,6 +38,7 @@ def make_duplicated_samples(name, fields):
             return rng.permutation(np.concatenate(make_ensemble(fields, 0.9)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_fields", [make_stationary_fields, make_local_fields])
 @pytest.mark.parametrize(
     "name",

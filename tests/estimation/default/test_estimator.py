@@ -48,6 +48,7 @@ def compute_fit_error(model, truth):
     return compute_relative_error(model.to_dense(), truth.to_dense())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REFERENCE_SAMPLES)
 def test_estimate_matches_dense_reference(name):
     """The fit stops its iterations, and truncates its tapers, far below the sampling error."""
@@ -61,6 +62,7 @@ def test_estimate_matches_dense_reference(name):
     assert compute_relative_error(model.to_dense(), expected) < 0.1 * sampling_error + 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("term_name", TERM_NAMES)
 def test_each_term_matches_dense_reference(term_name):
     """Without folds the default weights apply. Random cell scales make the structured terms' variances be clipped."""
@@ -76,6 +78,7 @@ def test_each_term_matches_dense_reference(term_name):
     assert compute_relative_error(model.to_dense(), expected) < 0.02
 
 
+@pytest.mark.slow
 @given(st.tuples(*[st.integers(1, 6)] * 3), st.integers(2, 12), st.booleans(), st.booleans())
 def test_estimate_is_positive_definite_for_any_sample_count(shape, sample_count, center, has_given_ranks):
     X = np.random.default_rng(sample_count).standard_t(3, size=(sample_count, *shape))
@@ -87,6 +90,7 @@ def test_estimate_is_positive_definite_for_any_sample_count(shape, sample_count,
         assert model.ranks == ranks
 
 
+@pytest.mark.slow
 @given(
     st.tuples(*[st.integers(1, 5)] * 3),
     st.integers(3, 25),
@@ -116,6 +120,7 @@ def test_estimate_is_positive_definite_with_masks_gaps_and_constant_cells(
     assert np.isfinite(model.impute(X)[:, ~np.isnan(model.mean)]).all()
 
 
+@pytest.mark.slow
 @given(st.sampled_from([2, 3, 10, 60]), st.integers(-14, 14), st.integers(0, 3), st.booleans())
 def test_estimate_is_equivariant_to_label_units(sample_count, exponent, mode, has_missing_values):
     """``mode`` 3 rescales every cell, and the others rescale one label."""
@@ -135,6 +140,7 @@ def test_estimate_is_equivariant_to_label_units(sample_count, exponent, mode, ha
     assert_allclose(actual.mahalanobis(X * factors), expected.mahalanobis(X), rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap_fraction", [0, 0.01])
 def test_estimate_is_independent_of_threads_and_available_memory(gap_fraction, monkeypatch):
     X = add_gaps(make_smooth_fields(60, (6, 20, 20)), gap_fraction)
@@ -146,6 +152,7 @@ def test_estimate_is_independent_of_threads_and_available_memory(gap_fraction, m
     assert_array_equal(model.to_dense(), expected)
 
 
+@pytest.mark.slow
 def test_single_precision_fit_matches_double_precision():
     X = make_smooth_fields(100, (4, 19, 20))
     single = fit_with_config(X, Config(min_single_precision_values=0), (3, 4))
@@ -154,6 +161,7 @@ def test_single_precision_fit_matches_double_precision():
     assert compute_relative_error(single.to_dense(), double.to_dense()) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sample_count", "shape", "growing_axis"),
     [
@@ -215,6 +223,7 @@ def test_complex_estimate_is_more_accurate_than_hardtth_and_stacked_parts(gap_fr
     assert error < compute_fit_error(tt.fit(samples, (2, 3), "hardtth"), truth)
 
 
+@pytest.mark.slow
 def test_score_of_low_rank_signal_increases_with_sample_count():
     rng = np.random.default_rng(0)
     root = np.hstack([reduce(np.kron, [rng.normal(size=(length, 2)) for length in (4, 5, 6)]) for _ in range(2)])
@@ -227,6 +236,7 @@ def test_score_of_low_rank_signal_increases_with_sample_count():
         assert scores[count] > EmpiricalCovariance().fit(rows[:count]).score(rows[3000:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_error_decreases_at_large_sample_counts(seed):
     truth = tt.simulate.tensor_train(0, (5, 6, 7), (2, 3), seed=0).truth
@@ -247,12 +257,14 @@ def test_selection_on_subset_raises_error_by_under_5_percent():
     assert compute_fit_error(subset_model, truth) < 1.05 * compute_fit_error(tt.fit(X), truth)
 
 
+@pytest.mark.slow
 def test_distances_are_calibrated_on_long_mode_with_few_samples():
     sst = xr.load_dataset(Path(iris_sample_data.path, "ostia_monthly.nc")).surface_temperature
     model = sst[:42].ttcov.fit(("latitude", "longitude"), "time", progress=False)
     assert 0.75 < float(model.mahalanobis(sst[42:]).mean() / model.variance().count()) < 1.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_train_keeps_its_weight_on_grid_much_larger_than_box(seed):
     X, truth = tt.simulate.tensor_train(50, (32, 32, 32), (3, 3), seed=seed)

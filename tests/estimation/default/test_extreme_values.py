@@ -7,6 +7,8 @@ from reference import compute_relative_error
 
 import ttcov_nb as tt
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("value", [-999.0, 1e4, 1e50])
 def test_extreme_value_affects_only_its_cell(value):

@@ -20,6 +20,7 @@ def fit_last_fold(X):
     return cross_validate(screened).folds[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing_values", ["none", "gaps", "mask"])
 def test_fold_fit_is_independent_of_its_held_out_samples(missing_values):
     X = make_smooth_fields(50)

@@ -36,6 +36,7 @@ def test_area_mean_keeps_its_variance(variable, max_ratio):
     assert 0.8 < tt.fit(samples).variance_of(weights) / samples[:, variable].sum(axis=(1, 2)).var(ddof=1) < max_ratio
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("samples", [make_masked_fields(), make_average_referenced_fields(), make_complex_fields(50)])
 def test_root_marginal_and_saved_model_match_the_dense_matrix(samples, tmp_path):
     model = tt.fit(samples)

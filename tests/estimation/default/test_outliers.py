@@ -32,6 +32,7 @@ def clean_imputation_error():
     return compute_imputation_error(tt.fit(TRAINING))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "relative_std"), [(1, 1e6), (2, 3), (2, 10), (20, 10)])
 def test_corrupt_samples_are_excluded_and_counted(count, relative_std, clean_imputation_error):
     indices = np.arange(count) * 9 + 3
@@ -49,6 +50,7 @@ def test_corrupt_samples_are_excluded_and_counted(count, relative_std, clean_imp
     assert compute_imputation_error(model) < 1.03 * clean_imputation_error < compute_imputation_error(nonrobust)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("samples", "training_count"),
     [(X, 200), (X, 12), (make_smooth_fields(900), 300), (make_smooth_fields(4000, (2, 3, 2)), 2000)],
@@ -79,6 +81,7 @@ def get_regime_options(option, is_regime):
     return {} if option is None else {option: values[option]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", [None, "sample_weight", "classes"])
 @pytest.mark.parametrize(
     ("is_regime", "std_ratio"),

@@ -47,6 +47,7 @@ def assert_calibrated(model, test, sample_variance):
     assert 0.75 < np.median(model.variance() / sample_variance) < 1.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sample_count"),
     [
@@ -66,6 +67,7 @@ def test_anomalies_give_calibrated_intervals(name, sample_count):
     assert_calibrated(tt.fit(anomalies), test, sample_variance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap_fraction", [0.05, 0.25])
 @pytest.mark.parametrize("are_gaps_added_first", [True, False])
 def test_anomalies_with_gaps_give_calibrated_intervals(gap_fraction, are_gaps_added_first):

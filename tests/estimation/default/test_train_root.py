@@ -1,12 +1,15 @@
 """The square root of a residual train."""
 
 import numpy as np
+import pytest
 from examples import make_local_fields
 
 from ttcov_nb.config import DEFAULT_CONFIG
 from ttcov_nb.data.samples import Samples
 from ttcov_nb.estimation.default.residual_train import WhitenedSamples, fit_residual_train
 from ttcov_nb.estimation.default.train_root import compute_train_root
+
+pytestmark = pytest.mark.slow
 
 
 def test_root_is_continuous_in_a_large_residual():

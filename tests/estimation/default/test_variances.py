@@ -44,6 +44,7 @@ def test_each_variance_is_within_factor_of_two_of_sample_variance(name):
     assert 0.5 < ratios.min() <= ratios.max() < 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample_count", [10, 60])
 @pytest.mark.parametrize("name", ["random walk", "increasing variance", "late shift", "accelerating trend"])
 def test_drift_does_not_inflate_variances(name, sample_count):

@@ -125,6 +125,7 @@ def make_ill_conditioned_samples(name):
             return X
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

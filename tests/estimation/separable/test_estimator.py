@@ -7,6 +7,8 @@ from reference import compute_relative_error
 
 import ttcov_nb as tt
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = {
     "real": make_smooth_fields(40, (3, 4, 5)),
     "complex": tt.simulate.tensor_train(600, (4, 3, 5), (2, 3), seed=0, dtype=complex).samples,

@@ -18,6 +18,7 @@ from ttcov_nb.estimation.separable.estimator import fit_kronecker
 from ttcov_nb.estimation.separable.imputation import draw_missing_values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "ranks"), [("regularized", "auto"), ("hardtth", (3, 3)), ("kronecker", "auto")])
 def test_5_percent_of_gaps_raise_error_by_under_10_percent(method, ranks):
     complete_errors = []

@@ -35,6 +35,7 @@ def test_constant_cells_have_zero_variance(method):
         assert not output[:, is_constant].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("add_relation", [subtract_label_mean, duplicate_label])
 @pytest.mark.parametrize("method", DEFINITE_METHODS)
 @pytest.mark.parametrize("variant", ["complete", "float32", "gaps", "mask"])
@@ -86,6 +87,7 @@ def test_null_space_is_detected_despite_perturbation(method, variant):
     assert model.mahalanobis(X[100:].round(3)).mean() == pytest.approx(45, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "width", [1.5, 2.5, pytest.param(4, marks=pytest.mark.xfail(strict=True, reason="coverage is 86%"))]
 )

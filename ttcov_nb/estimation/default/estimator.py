@@ -25,9 +25,8 @@ from .large_scales import match_large_scales
 from .likelihood import Score
 from .outliers import screen_samples
 from .residual_train import ResidualTrain, add_identity
-from .terms import anonymize_rows, fit_weighted_terms
+from .terms import anonymize_rows, clip_variances, fit_weighted_terms
 from .training import TrainingData
-from .variances import clip_variances
 
 
 def fit_regularized(

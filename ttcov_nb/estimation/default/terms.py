@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ...config import Config
 from ...covariance.covariance import DefiniteCovariance, WeightedTerm
 from ...covariance.terms import (
@@ -27,7 +29,6 @@ from .components import Components, compute_principal_rows, fit_components, remo
 from .residual_train import ResidualTrain, WhitenedSamples, fit_residual_train
 from .train_root import compute_train_root
 from .training import TrainingData
-from .variances import clip_variances, compute_clipping_scales
 
 KRONECKER_TERM = "kronecker"  # the separable fit of the preprocessing, which is used alone or not at all
 STRUCTURED_TERMS = (KRONECKER_TERM, "separable", "spectral", "train")
@@ -42,6 +43,19 @@ class FittedTerms:
     components: Components
     whitened: WhitenedSamples  # without the components
     empirical_variance: Array  # of the samples without the components
+
+
+def compute_clipping_scales(variance: Array, lower: Array, upper: Array, whitening: Whitening) -> Array:
+    """The cell scales that clip ``variance`` to [lower, upper]. Labels in a linear relation share their scale."""
+    varies = (variance > 0) & (upper > 0)
+    ratios = np.divide(np.clip(variance, lower, upper), variance, out=np.ones(variance.shape), where=varies)
+    return np.exp(whitening.average_related_labels(np.log(ratios), varies) / 2)
+
+
+def clip_variances(covariance: DefiniteCovariance, bounds: Array) -> DefiniteCovariance:
+    """Rescale each cell whose variance lies outside its ``bounds``, which keeps the matrix positive definite."""
+    lower, upper = bounds
+    return covariance.rescale(compute_clipping_scales(covariance.diagonal, lower, upper, covariance.whitening))
 
 
 def _clip_term(term: PositiveTerm, empirical_variance: Array, whitening: Whitening, config: Config) -> Term:

@@ -92,19 +92,14 @@ def create_training_data(measured: MeasuredSamples, regressors: Array, robust: b
     deviations, statistics, separable = impute_samples(measured, sample_scales, settings, config)
     standardized = standardize_samples(deviations, separable.inverse_scales, config)
     shrinkage = compute_shrinkage(separable, statistics, config)
-    for _ in range(config.max_downweighting_rounds):
-        subset = statistics.weight_samples(standardized.scale_rows(1 / sample_scales)).take_subset()
-        separable = run_flip_flop(
-            subset, separable, shrinkage, config.mode_neighbor_count, config.preprocessing_rtol, config
-        )
-        if not robust:
-            break
+    subset = statistics.weight_samples(standardized.scale_rows(1 / sample_scales)).take_subset()
+    separable = run_flip_flop(
+        subset, separable, shrinkage, config.mode_neighbor_count, config.preprocessing_rtol, config
+    )
+    if robust:
         whitened = whiten_samples(standardized, separable)
         squared_distances = compute_mean_squares(whitened)
-        previous_scales = sample_scales
         sample_scales = compute_sample_scales(whitened, squared_distances, weights, config)
-        if np.max(sample_scales / previous_scales) < config.refit_scale_ratio:
-            break
 
     # Downweighting lowers the variances, so a common factor restores that of the median cell.
     weight_table = samples.scatter_by_sample(np.column_stack([weights, weights / sample_scales**2]))
