@@ -69,6 +69,7 @@ def find_documented_names(markdown, heading):
 @pytest.mark.parametrize("page", [page for page in PAGES if read_code_blocks(page)], ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "notebooks").symlink_to(ROOT / "notebooks")
     namespace = {"__name__": "__main__"}
     for language, code in read_code_blocks(page):
         assert language in ("python", "sh", "mermaid")

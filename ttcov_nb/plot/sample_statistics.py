@@ -90,7 +90,7 @@ class SampleStatistics:
             return (vectors.conj() @ rows.T).conj() @ rows
 
         # Each EOF joins once the earlier ones have converged. Otherwise it would describe their errors at the gaps.
-        ranks = np.arange(1, count + 1).repeat(_GAP_FILLING_ROUNDS) if is_gap.any() else [count]
+        ranks = np.arange(1, count + 1).repeat(_GAP_FILLING_ROUNDS).tolist() if is_gap.any() else [count]
         for rank in ranks:
             values, vectors = compute_top_eigenpairs(multiply, rows.shape[1], rank, _EOF_TOLERANCE)
             np.copyto(rows, rows @ vectors.conj().T @ vectors, where=is_gap)
