@@ -139,6 +139,7 @@ The mean is in prose, as is `variance`.
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Threaded BLAS is very slow beside another test process.
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=str(tmp_path), timeout=300, store_widget_state=False)
     assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
 

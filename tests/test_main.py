@@ -100,8 +100,11 @@ def test_command_refuses_a_truncated_netcdf3_file(capsys):
     assert "truncated" in capsys.readouterr().err
 
 
-def test_command_fills_a_record():
+def test_command_fills_a_record(capsys):
     record = DATASET.where(np.random.default_rng(0).random((30, 4, 5)) > 0.2 + 0 * DATASET.t)
     record.to_netcdf("gaps.nc")
-    assert main(["gaps.nc", "--dims", *DIMS, "--sample-dim", "time", "--fill", "-o", "filled.nc"]) == 0
+    assert main(["gaps.nc", "--dims", *DIMS, "--sample-dim", "time", "--fill", "--validate", "-o", "filled.nc"]) == 0
+    output = capsys.readouterr().out
+    assert f"{int(record.to_dataarray().count()):,} observed" in output
+    assert "interpolation in time" in output
     xr.testing.assert_allclose(xr.load_dataset("filled.nc"), record.ttcov.fill(DIMS, "time").to_dataset())

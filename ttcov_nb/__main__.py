@@ -38,6 +38,7 @@ def _build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--n-iter", type=int, default=10)
     parser.add_argument("--fill", action="store_true", help="fill the gaps in space and time; needs -o")
     parser.add_argument("--transform", choices=("log", "sqrt"), help="with --fill: fill in this space")
+    parser.add_argument("--validate", action="store_true", help="with --fill: print its errors at hidden values")
     parser.add_argument("-o", "--output", metavar="FILE.nc", help="save the model, or the filled record, to this file")
     return parser
 
@@ -131,7 +132,9 @@ def _fill_file(arguments: argparse.Namespace) -> None:
         )
         with replace_atomically(check_output_path(arguments.output)) as path:
             result.to_dataset().to_netcdf(path)
-    print(result)
+        print(result)
+        if arguments.validate:
+            print(result.validate().to_string())
 
 
 def _check_output(output: str, input_path: Path | None) -> None:
@@ -143,8 +146,8 @@ def _check_output(output: str, input_path: Path | None) -> None:
 def _check_arguments(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
     if arguments.file is None and any(getattr(arguments, name) for name in ("dims", "fill", *_DATA_OPTIONS)):
         parser.error("name the file first: python -m ttcov_nb FILE --dims ...")
-    if arguments.transform and not arguments.fill:
-        parser.error("--transform needs --fill")
+    if (arguments.transform or arguments.validate) and not arguments.fill:
+        parser.error("--transform and --validate need --fill")
     if arguments.fill and not arguments.output:
         parser.error("--fill needs -o FILE.nc, for the filled record")
     for name in ("groups", "sample_weight", "classes", "ranks", "method", "n_iter") if arguments.fill else ():

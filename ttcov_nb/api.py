@@ -91,6 +91,9 @@ def fit(
 def fill(X: Any, *, transform: str | None = None, seed: int = 0, progress: bool = True) -> FillResult:
     """Fill the gaps of a record from its other cells and times, with error bars.
 
+    Outliers are found as in `fit`. They are returned unchanged, but no gap is filled from them. Results are clipped to
+    any declared valid range, and at zero for a variable that is never negative.
+
     Parameters
     ----------
     X : array of shape (n, p, q, r), (n, p, r) or (n, q), DataFrame or DataArray
@@ -99,7 +102,7 @@ def fill(X: Any, *, transform: str | None = None, seed: int = 0, progress: bool 
     transform : None, "log" or "sqrt"
         Fill in this space, which suits skewed data. Results are in the data's units.
     seed : int
-        Of the draws that the fit and the standard deviations use.
+        The seed of the random draws in the fit and in the standard deviations.
     progress : bool
         Show a progress bar for work that takes more than two seconds.
 

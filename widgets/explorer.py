@@ -20,7 +20,7 @@ from ttcov_nb.runtime import Array, Ranks
 
 from .controls import add_label, close_parts, create_dropdown, create_row, create_slider
 from .fill_panel import FillPanel
-from .fit_call import format_fit_call, get_caller_namespace
+from .fit_call import format_fill_call, format_fit_call, get_caller_namespace
 from .gallery import Gallery
 from .markup import format_paragraph
 from .panels import MAP_PANELS, PANELS, FitPanels
@@ -382,7 +382,6 @@ class Explorer(widgets.VBox):
                 text_box.value = slider.value
                 text_box.disabled = slider.disabled
         self._shown_code = self._format_code()
-        self.code_label.value = format_paragraph(self._shown_code, "code")
         warnings = self.model.diagnostics.warnings
         self.warning_label.value = "".join(format_paragraph(f"⚠ {warning}", "warning") for warning in warnings)
 
@@ -410,6 +409,10 @@ class Explorer(widgets.VBox):
             notice = self._format_invalid_cell(view)
             view = self._create_view(self._last_valid_point)
 
+        code = self._shown_code
+        if name == "Fill":
+            code = format_fill_call(self._data, self._fixed_options, self._modes, self._caller_namespace)
+        self.code_label.value = format_paragraph(code, "code")
         self.cross_check_button.disabled = not self._panels.can_cross_check(name)
         label = self.panel_labels[name]
         gallery = self.galleries[name]

@@ -14,7 +14,7 @@ from .controls import add_label, create_row, create_slider
 from .markup import format_paragraph
 from .panels import PanelContent
 
-_HINT = "This is data.ttcov.fill with its defaults, whatever the controls above. Click a map for that cell's series."
+_HINT = "The fill selects its own ranks. The series is that of the cell marked ×, which a click on a map moves."
 _COLUMNS = {"rms_error": "{:.3g}", "relative_error": "{:.2f}", "coverage": "{:.0%}"}
 
 type Point = Mapping[Hashable, int]
@@ -46,7 +46,10 @@ class FillPanel:
     def create_content(self, point: Point, map_dims: Dims) -> PanelContent:
         view = self._create_view(point, map_dims)
         time_index = self.time_slider.value
-        drawings = [*self._views.create_maps(view, time_index), self._views.create_series(view, time_index)]
+        drawings = [
+            *self._views.create_maps(view, time_index, marks_cell=True),
+            self._views.create_series(view, time_index),
+        ]
         return PanelContent(format_paragraph(_HINT, "hint") + self._validation_html, drawings)
 
     def validate(self) -> None:

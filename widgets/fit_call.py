@@ -1,4 +1,4 @@
-"""The line of code that reproduces a fit."""
+"""The line of code that reproduces a fit or a fill."""
 
 import inspect
 from collections import ChainMap
@@ -45,3 +45,10 @@ def format_fit_call(
         arguments["penalty"] = repr(settings.penalty)
     argument_list = ", ".join(f"{name}={text}" for name, text in arguments.items())
     return f"{_find_variable_name(data, 'data', namespace)}.ttcov.fit({argument_list})"
+
+
+def format_fill_call(data: Any, fixed_options: Mapping[str, Any], dims: Any, namespace: Mapping[str, Any]) -> str:
+    """Format the call of ``data.ttcov.fill`` that the Fill panel shows."""
+    arguments = {"dims": dims} | {name: fixed_options[name] for name in ("sample_dim", "variables")}
+    argument_list = ", ".join(f"{name}={value!r}" for name, value in arguments.items() if value is not None)
+    return f"{_find_variable_name(data, 'data', namespace)}.ttcov.fill({argument_list})"

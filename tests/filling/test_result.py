@@ -60,7 +60,7 @@ def test_complete_record_is_returned_as_it_is():
 
     assert_array_equal(result.filled, values)
     assert not result.std.any()
-    with pytest.raises(ValueError, match="has none"):
+    with pytest.raises(ValueError, match="none of the 0 missing"):
         result.validate()
 
 
@@ -276,3 +276,35 @@ def test_plot_draws_maps_or_a_series(record, table, expected):
     assert_allclose(series.lines[0].get_ydata(), tt.fill(table).filled["a"])
     assert len(expected.plot(3)) == 3
     plt.close("all")
+
+
+def test_later_changes_to_the_input_do_not_reach_the_result(table):
+    changed = table.copy()
+    result = tt.fill(changed)
+    changed.sort_index(ascending=False, inplace=True)
+    changed["total"] = 0.0
+
+    pd.testing.assert_frame_equal(result.filled, tt.fill(table).filled)
+
+
+def test_gap_of_an_outlying_sample_has_a_wide_interval():
+    truth = make_station_record(100, 8)
+    truth[10] *= 40
+    values = truth.copy()
+    values[10, :2] = np.nan
+    with pytest.warns(tt.FitWarning, match="by index: 10. Their values are returned"):
+        result = tt.fill(values)
+
+    assert_allclose(result.std[10, :2], compute_rms(truth[10, 2:]), rtol=0.3)
+
+
+def test_few_equal_values_do_not_make_a_cell_constant():
+    values = make_station_record(60, 4)
+    values[:, 0] = np.nan
+    values[[3, 40], 0] = 0
+
+    assert_array_equal(tt.fill(values).filled, values)
+
+
+def test_model_is_the_default_fit(table):
+    pd.testing.assert_frame_equal(tt.fill(table).model.to_dense(), tt.fit(table).to_dense())

@@ -454,6 +454,7 @@ def test_fill_panel_fills_once_and_follows_the_time_and_the_click(monkeypatch):
     for ax, field in zip(gallery.axes, (data, expected.filled, expected.std)):
         assert_allclose(ax.collections[0].get_array().filled(np.nan), field[9, 0])
     assert_allclose(gallery.axes[3].lines[0].get_ydata(), expected.filled[:, 0, 3, 4])
+    assert "data.ttcov.fill(dims=" in explorer.code_label.value
     explorer.validate_button.click()
     assert f"{expected.validate().rms_error.iloc[0]:.3g}" in explorer.panel_labels["Fill"].value
 

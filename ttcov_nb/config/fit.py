@@ -104,6 +104,8 @@ class FitSettings:
     redraw_tolerance: float = 0.75
     """A fit of n samples has enough rounds to reduce the bias of its draws to this over the root of n."""
     fill_rounds: int = 2
+    min_constant_count: int = 8
+    """A fill takes a cell as constant from this many equal values, or from half of the times."""
     record_mean_tolerance: float = 0.03
     """The error of the conditional means, as a fraction of the conditional standard deviations."""
     record_draw_tolerance: float = 0.1
@@ -212,7 +214,7 @@ class FitSettings:
     """Algorithm 1 stops once an iteration changes the train by less than this multiple of its sampling error."""
     root_tolerance: float = 0.05
     """The train's square root is solved to this multiple of that error."""
-    min_widening_norm: float = 0.1
+    min_augmentation_norm: float = 0.1
     """The root gains an outer factor for each part of its square above this multiple of that error."""
     max_root_steps: int = 6
     max_root_flops: float = 1e12

@@ -23,7 +23,7 @@ class ConditionalDistribution(Conditional):
         """The conditional variances (patterns, p, q, r)."""
         state = self._state
         covariance = state.covariance
-        plan = self._plan(Task.VARIANCE)
+        plan = self._create_plan(Task.VARIANCE)
         variances = np.zeros((len(self.patterns), *covariance.shape))
         variances[plan.methods == Method.PRIOR] = covariance.diagonal
         patterns = np.flatnonzero(plan.methods == Method.PRECISION)

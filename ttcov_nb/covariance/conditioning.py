@@ -55,7 +55,7 @@ class Conditional:
         rtols = default_rtols if rtol is None else np.full(len(self.patterns), rtol)
         row_patterns = self.patterns.row_patterns if row_patterns is None else row_patterns
         observed = self._zero_unobserved(values, row_patterns)
-        plan = self._plan(Task.MEAN, row_patterns)
+        plan = self._create_plan(Task.MEAN, row_patterns)
         means = np.zeros((len(values), *self._state.covariance.shape), observed.dtype)
         is_filled = plan.methods[row_patterns] == Method.PRECISION
         if is_filled.any():
@@ -76,14 +76,14 @@ class Conditional:
         rtols = np.full(len(self.patterns), self._state.config.solve_rtol if rtol is None else rtol)
         row_patterns = self.patterns.row_patterns
         observed = self._zero_unobserved(values, row_patterns)
-        return self._solve_rows(observed, row_patterns, self._plan(Task.SOLVE, row_patterns), rtols)
+        return self._solve_rows(observed, row_patterns, self._create_plan(Task.SOLVE, row_patterns), rtols)
 
     def compute_distances(self, values: Array) -> Array:
         """``y^H K^-1 y`` for each row, where no pattern has noise."""
         rtols = np.full(len(self.patterns), self._state.config.distance_rtol)
         row_patterns = self.patterns.row_patterns
         observed = self._zero_unobserved(values, row_patterns)
-        plan = self._plan(Task.SOLVE, row_patterns)
+        plan = self._create_plan(Task.SOLVE, row_patterns)
         distances = np.zeros(len(values))
         row_methods = plan.methods[row_patterns]
         for pattern, rows in group_rows(row_patterns, row_methods == Method.DENSE):
@@ -103,7 +103,7 @@ class Conditional:
 
     def compute_logdets(self) -> tuple[Array, Array]:
         """For each pattern, the log-determinant of K over its nonzero eigenvalues, and their number."""
-        plan = self._plan(Task.LOGDET)
+        plan = self._create_plan(Task.LOGDET)
         logdets = np.zeros(len(self.patterns))
         ranks = self._observed_counts.copy()
         patterns = np.flatnonzero(plan.methods == Method.PRECISION)
@@ -125,7 +125,7 @@ class Conditional:
         observed = np.where(self.patterns.masks[row_patterns], values, 0.0)
         return observed.astype(np.result_type(observed, self._state.covariance.dtype), copy=False)
 
-    def _plan(self, task: Task, row_patterns: Array | None = None) -> Plan:
+    def _create_plan(self, task: Task, row_patterns: Array | None = None) -> Plan:
         """The methods for these rows, or for one row of each pattern."""
         if self._factorization is not None:
             return Plan(np.array([Method.DENSE]), False)

@@ -53,7 +53,7 @@ def measure_samples(samples: Samples, metadata: SampleMetadata) -> MeasuredSampl
 
 
 def take_covering_subset(samples: Samples, statistics: CellStatistics) -> Samples:
-    """`Samples.take_subset`, plus samples that observe the cells which it would all but miss.
+    """`Samples.take_subset`, plus samples that observe the cells that are underrepresented in it.
 
     ``samples`` has NaN at its gaps. A cell is underrepresented if the subset has under half of its share of that cell's
     observations. At most a quarter more samples are added, those with the most such cells first.

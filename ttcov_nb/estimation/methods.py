@@ -20,26 +20,16 @@ from .paper.samples import prepare_paper_estimators
 from .separable.estimator import fit_kronecker
 
 
-def _estimate_regularized(measured: MeasuredSamples, request: FitRequest, config: Config, cache: Cache) -> Estimate:
-    estimate, screened = fit_regularized(measured, request, config, cache)
-    distances = defer_held_out_distances(screened, replace(request, hyperparameters=estimate.hyperparameters))
-    return estimate._replace(report=replace(estimate.report, held_out_distances=distances))
-
-
-def _estimate_kronecker(measured: MeasuredSamples, request: FitRequest, config: Config, cache: Cache) -> Estimate:
-    return call_cached(cache, fit_kronecker, measured, config)
-
-
-def _estimate_paper_method(measured: MeasuredSamples, request: FitRequest, config: Config, cache: Cache) -> Estimate:
+def _run_method(measured: MeasuredSamples, request: FitRequest, config: Config, cache: Cache) -> Estimate:
+    if request.options.method == "regularized":
+        estimate, screened = fit_regularized(measured, request, config, cache)
+        distances = defer_held_out_distances(screened, replace(request, hyperparameters=estimate.hyperparameters))
+        return estimate._replace(report=replace(estimate.report, held_out_distances=distances))
+    if request.options.method == "kronecker":
+        return call_cached(cache, fit_kronecker, measured, config)
     estimators, statistics = call_cached(cache, prepare_paper_estimators, measured, config)
     train, report = estimators.fit(request.options)
     return Estimate(TrainCovariance.from_train(train, measured.statistics.support), statistics.mean, train, report)
-
-
-_ESTIMATORS = dict.fromkeys(PAPER_METHODS, _estimate_paper_method) | {
-    "regularized": _estimate_regularized,
-    "kronecker": _estimate_kronecker,
-}
 
 
 def _check_cost(samples: Samples, options: Options, config: Config) -> None:
@@ -66,7 +56,7 @@ def estimate_covariance(request: FitRequest, config: Config, cache: Cache = None
     options = request.options
     _check_cost(request.samples, options, config)
     measured = call_cached(cache, measure_samples, request.samples, request.metadata)
-    estimate = _ESTIMATORS[options.method](measured, request, config, cache)
+    estimate = _run_method(measured, request, config, cache)
     report = replace(
         estimate.report,
         method=options.method,

@@ -7,17 +7,17 @@ from ..data.statistics import SampleMetadata
 from ..runtime import Array
 
 
-def _cut_by_weight(weights: Array, fold_count: int) -> Array:
+def _partition_by_weight(weights: Array, fold_count: int) -> Array:
     """The fold of each item, for contiguous folds of about equal weight."""
     preceding_weights = np.cumsum(weights) - weights
     return (preceding_weights * min(fold_count, len(weights)) // weights.sum()).astype(int)
 
 
-def _cut_groups(groups: Array, fold_count: int) -> Array:
+def _partition_groups(groups: Array, fold_count: int) -> Array:
     """Each sample's fold. Groups are taken in order of appearance, and each fold gets about as many."""
     _, first_indices, codes = np.unique(groups, return_index=True, return_inverse=True)
     codes = np.argsort(np.argsort(first_indices))[codes]
-    return _cut_by_weight(np.ones(len(first_indices)), fold_count)[codes]
+    return _partition_by_weight(np.ones(len(first_indices)), fold_count)[codes]
 
 
 def count_folds(value_count: int, config: Config) -> int:
@@ -30,19 +30,19 @@ def count_folds(value_count: int, config: Config) -> int:
 def assign_folds(sample_indices: Array, metadata: SampleMetadata, config: Config) -> Array:
     """Each sample's fold: whole groups if there are any, and otherwise contiguous blocks of each class."""
     if metadata.groups is not None:
-        return _cut_groups(metadata.groups[sample_indices], config.fold_count)
+        return _partition_groups(metadata.groups[sample_indices], config.fold_count)
     classes = metadata.classes[sample_indices]
     folds = np.empty(len(sample_indices), int)
     for code in np.unique(classes):
         is_member = classes == code
-        folds[is_member] = _cut_by_weight(metadata.weights[sample_indices[is_member]], config.fold_count)
+        folds[is_member] = _partition_by_weight(metadata.weights[sample_indices[is_member]], config.fold_count)
     return folds
 
 
 def split_folds(sample_indices: Array, metadata: SampleMetadata, config: Config) -> list[Array]:
     """Boolean masks of the folds.
 
-    The last fold comes first, since predicting it resembles forecasting, and interior folds follow. A fold that would
+    The last fold comes first, since predicting it resembles forecasting, and its neighbor last. A fold that would
     leave too few training samples is omitted.
     """
     classes = metadata.classes[sample_indices]

@@ -15,17 +15,13 @@ from ..config import Config
 from ..covariance.whitening import Whitening
 from ..data.samples import Samples, is_dask_array
 from ..data.statistics import SampleMetadata
-from ..estimation.default.completion import RecordFit, get_mean_regressors
-from ..estimation.default.estimator import complete_gaps
+from ..estimation.default.completion import RecordFit, form_mean_regressors
 from ..estimation.default.extreme_values import mask_block
 from ..estimation.default.outliers import Exclusions, screen_samples
 from ..estimation.default.training import TrainingData
-from ..estimation.estimate import Estimate
 from ..estimation.measurement import measure_samples, take_covering_subset
-from ..estimation.methods import estimate_covariance
 from ..estimation.missing.record import RecordConditional, RecordModel, Timeline
 from ..estimation.missing.relations import impose_relations
-from ..estimation.options import FitRequest, Options
 from ..estimation.separable.flip_flop import has_several_modes
 from ..linalg.elementwise import square_magnitude, to_double
 from ..linalg.random import draw_gaussian
@@ -60,7 +56,7 @@ class RecordFiller:
         These values count as gaps in the conditioning.
     whitening : Whitening
         The separable fit, for its relations among labels.
-    rare_weights, rare_variances : ndarray (p, q, r)
+    offset_weights, offset_variances : ndarray (p, q, r)
         A cell's error is a mixture: this weight goes to a constant offset of this variance.
     """
 
@@ -69,23 +65,23 @@ class RecordFiller:
     timeline: Timeline
     exclusions: Exclusions
     whitening: Whitening
-    rare_weights: Array
-    rare_variances: Array
+    offset_weights: Array
+    offset_variances: Array
     config: Config
 
     def _map_blocks(self, function: BlockFunction, dtype: Any) -> Any:
         """Apply ``function`` to the whole record or, if that is too large, to overlapping blocks. dask stays lazy."""
-        count = len(self.values)
-        spans = [slice(0, count)]
+        time_count = len(self.values)
+        spans = [slice(0, time_count)]
         overlap = 0
         if self.values.size > self.config.max_materialized_values:
             autocorrelation = max(np.abs(self.model.autocorrelations).max(), self.config.block_edge_correlation)
             overlap = ceil(log(self.config.block_edge_correlation) / log(autocorrelation))
-            spans = split_range(count, max(self.config.fill_block_values // self.model.means.size, 2 * overlap))
+            spans = split_range(time_count, max(self.config.fill_block_values // self.model.means.size, 2 * overlap))
 
         blocks = []
         for span in spans:
-            extended = slice(max(span.start - overlap, 0), min(span.stop + overlap, count))
+            extended = slice(max(span.start - overlap, 0), min(span.stop + overlap, time_count))
             apply = partial(_apply_to_block, function, extended, span)
             if is_dask_array(self.values):
                 shape = (span.stop - span.start, *self.values.shape[1:])
@@ -93,19 +89,27 @@ class RecordFiller:
                 blocks.append(dask.array.from_delayed(task(self.values[extended]), shape, dtype))
             else:
                 blocks.append(apply(self.values[extended]))
-                report_progress("Filling", span.stop / count)
+                report_progress("Filling", span.stop / time_count)
         return np.concatenate(blocks)
 
-    def _condition(self, values: Array, times: slice) -> tuple[RecordConditional, Array]:
+    def _create_conditional(self, values: Array, times: slice) -> tuple[RecordConditional, Array]:
         """The distribution of the gaps at these times, and the standardized values, with zeros at those gaps."""
         sample_indices = np.arange(times.start, times.stop)
         values = mask_block(self.exclusions.extreme_values, values, sample_indices)
         values[np.isin(sample_indices, self.exclusions.outlier_indices)] = np.nan
         timeline = self.timeline.take(times)
-        if len(values) < len(self.timeline.times):  # A block says little about the mean, and a long record all of it.
+        if len(values) < len(self.timeline.times):  # The means of a long record count as exact.
             timeline = timeline._replace(regressors=timeline.regressors[:, :0])
         standardized = self.model.standardize(values, timeline.classes)
         return RecordConditional(self.model, timeline, np.isnan(standardized), self.config), np.nan_to_num(standardized)
+
+    def _compute_outlier_scales(self, values: Array, times: slice) -> Array:
+        """A factor for each time's errors. An excluded sample may be real, and its gaps as large as its values."""
+        is_outlier = np.isin(np.arange(times.start, times.stop), self.exclusions.outlier_indices)
+        standardized = self.model.standardize(values[is_outlier], self.timeline.classes[times][is_outlier])
+        scales = np.ones((len(values), 1, 1, 1))
+        scales[is_outlier, 0, 0, 0] = np.sqrt(np.nanmean(standardized.astype(float) ** 2, axis=1)).clip(1)
+        return scales
 
     def _draw_noise(self, seed: Sequence[int], times: slice, width: int) -> Array:
         """White noise that depends on the times alone, so that overlapping blocks agree."""
@@ -116,41 +120,45 @@ class RecordFiller:
         return noise[times.start % length :][: times.stop - times.start]
 
     def _compute_block_means(self, values: Array, times: slice) -> Array:
-        conditional, standardized = self._condition(values, times)
+        conditional, standardized = self._create_conditional(values, times)
         deviations = self.model.to_fields(conditional.compute_mean(standardized, self.config.record_mean_tolerance))
         is_gap = self.model.to_fields(conditional.is_gap) != 0
-        return self.model.means + impose_relations(deviations + 0 * self.model.means, is_gap, self.whitening)
+        deviations[:, np.isnan(self.model.means[0])] = np.nan
+        return self.model.means + impose_relations(deviations, is_gap, self.whitening)
 
     def _compute_block_variances(self, seed: int, values: Array, times: slice) -> Array:
-        conditional, _ = self._condition(values, times)
+        conditional, _ = self._create_conditional(values, times)
         width = conditional.is_gap.shape[1]
         variances = conditional.estimate_variances(lambda index: self._draw_noise((seed, 0, index), times, width))
         fields = square_magnitude(self.model.to_fields(np.sqrt(variances)))
-        return (1 - self.rare_weights) * fields + self.rare_weights * self.rare_variances
+        fields = (1 - self.offset_weights) * fields + self.offset_weights * self.offset_variances
+        return fields * self._compute_outlier_scales(values, times) ** 2
 
     def _draw_block_errors(self, seed: int, values: Array, times: slice) -> Array:
-        conditional, _ = self._condition(values, times)
+        conditional, _ = self._create_conditional(values, times)
         noise = self._draw_noise((seed, 1), times, conditional.is_gap.shape[1])
         errors = self.model.to_fields(conditional.draw_error(noise))
         is_gap = errors != 0
-        offsets = draw_gaussian(np.random.default_rng(seed), self.rare_weights.shape, errors.dtype)
-        errors = np.sqrt(1 - self.rare_weights) * errors + np.sqrt(self.rare_weights * self.rare_variances) * offsets
-        return impose_relations(errors * is_gap, is_gap, self.whitening)
+        offsets = draw_gaussian(np.random.default_rng(seed), self.offset_weights.shape, errors.dtype)
+        errors = (
+            np.sqrt(1 - self.offset_weights) * errors + np.sqrt(self.offset_weights * self.offset_variances) * offsets
+        )
+        return impose_relations(errors * is_gap, is_gap, self.whitening) * self._compute_outlier_scales(values, times)
 
-    def _detach(self) -> RecordFiller:
+    def _copy_without_values(self) -> RecordFiller:
         """A copy without the record, which dask can send to its workers."""
         return replace(self, values=None)
 
     def compute_means(self) -> Any:
         """The conditional means. Like the other results, they are meaningful only at the gaps."""
-        return self._map_blocks(self._detach()._compute_block_means, self.model.means.dtype)
+        return self._map_blocks(self._copy_without_values()._compute_block_means, self.model.means.dtype)
 
     def compute_variances(self, seed: int) -> Any:
-        return self._map_blocks(partial(self._detach()._compute_block_variances, seed), float)
+        return self._map_blocks(partial(self._copy_without_values()._compute_block_variances, seed), float)
 
     def draw_errors(self, seed: int) -> Any:
         """One draw of the record less its conditional means."""
-        return self._map_blocks(partial(self._detach()._draw_block_errors, seed), self.model.means.dtype)
+        return self._map_blocks(partial(self._copy_without_values()._draw_block_errors, seed), self.model.means.dtype)
 
 
 def _apply_to_block(function: BlockFunction, extended: slice, span: slice, values: Array) -> Array:
@@ -158,7 +166,7 @@ def _apply_to_block(function: BlockFunction, extended: slice, span: slice, value
         return function(to_double(values), extended)[span.start - extended.start : span.stop - extended.start]
 
 
-def _compute_rare_mixture(screened: TrainingData, times: Array, autocorrelation: float) -> tuple[Array, Array]:
+def _compute_offset_mixture(screened: TrainingData, times: Array, autocorrelation: float) -> tuple[Array, Array]:
     """The weights and variances that widen the errors of rarely observed cells.
 
     In a fit of one mode, a cell's variance and regression rest on its own k observations alone. The weight
@@ -176,32 +184,22 @@ def _compute_rare_mixture(screened: TrainingData, times: Array, autocorrelation:
     return np.maximum(weights - np.median(weights[statistics.support]), 0), variances
 
 
-def fit_record(values: Any, times: Array, seed: int, config: Config) -> tuple[RecordFiller, Callable[[], Estimate]]:
-    """Fit a record at increasing ``times``, in units of their typical step.
-
-    Returns the distribution of its gaps, and a function that completes the default fit to it.
-    """
+def fit_record(values: Any, times: Array, seed: int, config: Config) -> RecordFiller:
+    """Fit a record at increasing ``times``, in units of their typical step."""
     samples = Samples.from_array(values, config=config)
     metadata = SampleMetadata.create_uniform(len(samples), center=True)
-    measured = measure_samples(samples, metadata)
-    screened, exclusions = screen_samples(measured, True, config)
-
-    rng = np.random.default_rng(seed)
+    screened, exclusions = screen_samples(measure_samples(samples, metadata), True, config)
     record_fit = RecordFit(screened, times)
-    completion = record_fit.run_rounds(config.fill_rounds, None, rng)
-    model = record_fit.model
+    completion = record_fit.run_rounds(config.fill_rounds, None, np.random.default_rng(seed))
+
+    # A few equal values, such as two dry days, do not show that a cell is constant.
+    statistics = screened.statistics
+    is_undetermined = ~statistics.support & (statistics.count < min(config.min_constant_count, len(times) / 2))
+    model = replace(record_fit.model, means=np.where(is_undetermined, np.nan, record_fit.model.means))
 
     # A time that was not fitted takes the factor of the next one that was.
     fitted = record_fit.timeline
     folds = fitted.folds[np.searchsorted(fitted.times, times).clip(max=len(fitted.times) - 1)]
-    timeline = Timeline(times, folds, metadata.classes, get_mean_regressors(screened, np.arange(len(times))))
-    rare_mixture = _compute_rare_mixture(screened, times, model.autocorrelations[0])
-    filler = RecordFiller(values, model, timeline, exclusions, completion.training.separable, *rare_mixture, config)
-
-    def finish_fit() -> Estimate:
-        completed = (*record_fit.finish(completion, np.random.default_rng((seed, 1))), config.fill_rounds)
-        cache = {measure_samples: measured, screen_samples: (screened, exclusions), complete_gaps: completed}
-        request = FitRequest(samples, metadata, Options("regularized", "auto", 10, None), robust=True)
-        return estimate_covariance(request, config, cache)
-
-    return filler, finish_fit
+    timeline = Timeline(times, folds, metadata.classes, form_mean_regressors(screened, np.arange(len(times))))
+    offset_mixture = _compute_offset_mixture(screened, times, model.autocorrelations[0])
+    return RecordFiller(values, model, timeline, exclusions, completion.training.separable, *offset_mixture, config)

@@ -11,108 +11,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.special import ndtri
 
 from ..config import DEFAULT_CONFIG, Config
 from ..data.samples import Samples, is_dask_array
-from ..data.statistics import CellStatistics, SampleMetadata
 from ..diagnostics.fit_warnings import warn_of_exclusions
 from ..diagnostics.summary import format_text
 from ..estimation.default.advice import describe_exclusions
+from ..fitter import Fitter
 from ..labeled.array_layout import Quantity
 from ..labeled.record import Record
 from ..labeled.schema import Schema
-from ..linalg.elementwise import square_magnitude
 from ..model import Model
-from ..runtime import Array
 from ..runtime.blas import limit_blas_threads
 from ..runtime.memory import require_memory
 from ..runtime.progress import report_progress, show_progress
 from ..runtime.threads import map_parallel
 from ..validation import check_count
-from .filler import fit_record
-from .transforms import Transform, get_transform
+from .array_fill import ArrayFill
 from .validation import compare_with_baselines, select_hidden_values
 lazy from ..plot.fill import plot_fill
-
-
-class _Fill:
-    """A record's fill in data units, on arrays (n, p, q, r) in the order of time. Each part is computed on request."""
-
-    def __init__(
-        self, values: Any, record: Record, times: Array, transform_name: str | None, seed: int, config: Config
-    ) -> None:
-        self.values = values
-        self._seed = seed
-        samples = Samples.from_array(values, config=config)
-        minimum = CellStatistics.from_samples(samples, SampleMetadata.create_uniform(len(samples), True)).minimum[
-            ..., 0
-        ]
-        self._is_complex = samples.is_complex
-        self._bounds = record.get_bounds(minimum)
-        self._transform: Transform | None = None
-        if transform_name is not None:
-            self._transform = get_transform(transform_name, minimum.min(), samples.is_complex)
-            values = self._transform.forward(values)
-        self.filler, self.finish_fit = fit_record(values, times, seed, config)
-        self._means = self.filler.compute_means()
-
-    @cached_property
-    def _variances(self) -> Any:
-        return self.filler.compute_variances(self._seed)
-
-    @cached_property
-    def _moments(self) -> tuple[Any, Any]:
-        assert self._transform is not None
-        return self._transform.compute_moments(self._means, self._variances)
-
-    def _merge(self, gap_values: Any) -> Any:
-        """The observed values, and at the gaps ``gap_values`` within their bounds."""
-        bounded = gap_values if self._is_complex else np.clip(gap_values, *self._bounds)
-        return np.where(np.isnan(self.values), bounded, self.values)
-
-    def _invert(self, transformed: Any) -> Any:
-        return self._merge(transformed if self._transform is None else self._transform.inverse(transformed))
-
-    def compute_filled(self) -> Any:
-        return self._merge(self._means if self._transform is None else self._moments[0])
-
-    def compute_is_filled(self) -> Any:
-        return np.isnan(self.values) & ~np.isnan(self.filler.model.means)
-
-    def compute_std(self) -> Any:
-        variances = self._variances if self._transform is None else self._moments[1]
-        gap_std = np.where(np.isnan(self.filler.model.means), np.nan, np.sqrt(variances))
-        return np.where(np.isnan(self.values), gap_std, 0.0)
-
-    def compute_interval(self, level: float) -> tuple[Any, Any]:
-        if self._is_complex:
-            raise TypeError("complex values have no interval. Use std, the RMS magnitude of each error")
-        half_widths = ndtri((1 + level) / 2) * np.sqrt(self._variances)
-        return self._invert(self._means - half_widths), self._invert(self._means + half_widths)
-
-    def compute_cell_interval(self, cell: int) -> tuple[Array, Array]:
-        """One flat cell's 95% interval at each time; of the real part, if it is complex."""
-        values, means, variances = (
-            np.asarray(x.reshape(len(x), -1)[:, cell]).real for x in (self.values, self._means, self._variances)
-        )
-        ends = means + np.array([[-1], [1]]) * ndtri(0.975) * np.sqrt(variances / (1 + self._is_complex))
-        if self._transform is not None:
-            ends = self._transform.inverse(ends)
-        if not self._is_complex:
-            ends = ends.clip(*(bound.flat[cell] for bound in self._bounds))
-        lower, upper = np.where(np.isnan(values), ends, values)
-        return lower, upper
-
-    def compute_is_covered(self, truth: Array) -> Array:
-        """Whether each value lies in its 95% interval or, if complex, disk."""
-        if self._is_complex:
-            return square_magnitude(truth - self._means) <= -np.log(0.05) * self._variances
-        lower, upper = self.compute_interval(0.95)
-        return (lower <= truth) & (truth <= upper)
-
-    def draw(self, seed: int) -> Any:
-        return self._invert(self._means + self.filler.draw_errors(seed))
 
 
 class FillResult:
@@ -129,27 +46,36 @@ class FillResult:
         self._seed = check_count(seed, "seed", 0)
         self._progress = progress
         self._config = config
-        with self._run():
-            self._fill = _Fill(record.values, record, record.times, transform, self._seed, config)
+        with self._enter_context():
+            self._fill = ArrayFill(record.values, record, record.times, transform, self._seed, config)
         exclusions = self._fill.filler.exclusions
-        input_extremes = np.column_stack(
-            [record.order[exclusions.extreme_values[:, 0]], exclusions.extreme_values[:, 1]]
-        )
+        time_indices, cells = exclusions.extreme_values.T
         exclusions = exclusions._replace(
-            outlier_indices=record.order[exclusions.outlier_indices], extreme_values=input_extremes
+            outlier_indices=record.order[exclusions.outlier_indices],
+            extreme_values=np.column_stack([record.order[time_indices], cells]),
         )
-        warn_of_exclusions(describe_exclusions(exclusions, record.layout.format_cell))
+        consequence = "Their values are returned unchanged, and their gaps are filled from other times alone."
+        warn_of_exclusions(describe_exclusions(exclusions, record.layout.format_cell, consequence, record.format_time))
 
     @contextmanager
-    def _run(self) -> Iterator[None]:
+    def _enter_context(self) -> Iterator[None]:
         with limit_blas_threads(), show_progress(self._progress):
             yield
 
     def __repr__(self) -> str:
-        lines = {**self._record.layout.describe(), "times": f"{len(self._record.times):,}"}
-        autocorrelations = self._fill.filler.model.autocorrelations
+        time_count = len(self._record.times)
+        model = self._fill.filler.model
+        gap_counts = time_count - self._fill.observed_counts
+        filled_count = gap_counts[~np.isnan(model.means[0])].sum()
+        unfilled_count = gap_counts.sum() - filled_count - time_count * self._record.layout.padding_count
+        lines = {**self._record.layout.describe(), "times": f"{time_count:,}"}
+        lines["values"] = (
+            f"{self._fill.observed_counts.sum():,} observed, {filled_count:,} filled, "
+            f"{unfilled_count:,} left missing in cells with too little data"
+        )
         lines["persistence"] = (
-            f"{autocorrelations[0]:.2f} a step at the largest scales, {autocorrelations[-1]:.2f} at the smallest"
+            f"lag-1 autocorrelation {model.autocorrelations[0]:.2f} at the largest scales, "
+            f"{model.autocorrelations[-1]:.2f} at the smallest"
         )
         if self._transform is not None:
             lines["transform"] = self._transform
@@ -158,14 +84,14 @@ class FillResult:
 
     @cached_property
     def filled(self) -> Any:
-        """The record, with the conditional mean at each gap."""
-        with self._run():
+        """The record, with the conditional mean at each gap, clipped to its bounds."""
+        with self._enter_context():
             return self._record.wrap(self._fill.compute_filled(), Quantity.DATA)
 
     @cached_property
     def std(self) -> Any:
         """The standard deviation of each filled value's error, and 0 at observed values; computed on request."""
-        with self._run():
+        with self._enter_context():
             return self._record.wrap(self._fill.compute_std(), Quantity.SPREAD)
 
     @cached_property
@@ -176,12 +102,10 @@ class FillResult:
     @cached_property
     def model(self) -> Model:
         """The default fit to the record in the order of time, after any transform. It is computed when first read."""
-        with self._run():
-            estimate = self._fill.finish_fit()
         layout = self._record.layout
         if self._transform is not None and isinstance(layout, Schema):
             layout = replace(layout, variables={name: {} for name in layout.variables})
-        return Model(estimate, layout, self._config)
+        return Fitter(self._fill.filler.values, layout, config=self._config).fit(progress=self._progress)
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The lower and upper ends of each value's central interval. They are asymmetric under a transform.
@@ -193,7 +117,7 @@ class FillResult:
         """
         if not isinstance(level, Real) or not 0 < float(level) < 1:
             raise ValueError(f"level must be a probability between 0 and 1, such as 0.95; got {level!r}")
-        with self._run():
+        with self._enter_context():
             lower, upper = self._fill.compute_interval(level)
         return self._record.wrap(lower, Quantity.DATA), self._record.wrap(upper, Quantity.DATA)
 
@@ -214,8 +138,8 @@ class FillResult:
             )
         seeds = np.random.default_rng(seed).integers(2**63, size=draw_count).tolist()
         draws = []
-        with self._run():
-            for draw in map_parallel(self._fill.draw, seeds):
+        with self._enter_context():
+            for draw in map_parallel(self._fill.draw_record, seeds):
                 draws.append(draw)
                 report_progress("Drawing", len(draws) / draw_count)
         return self._record.wrap_draws(np.stack(draws))
@@ -233,14 +157,18 @@ class FillResult:
             ``coverage`` is the fraction of the ``n_hidden`` values that lie inside their 95% interval.
         """
         record = self._record
-        count = max(self._config.min_subset_samples, self._config.max_materialized_values // prod(record.layout.shape))
-        times = record.times[:count]
-        with self._run():
-            truth = Samples.from_array(record.values[:count], config=self._config).to_array()
+        time_count = max(
+            self._config.min_subset_samples, self._config.max_materialized_values // prod(record.layout.shape)
+        )
+        times = record.times[:time_count]
+        with self._enter_context():
+            truth = Samples.from_array(record.values[:time_count], config=self._config).to_array()
             is_hidden = select_hidden_values(~np.isnan(truth), np.random.default_rng(self._seed))
-            fill = _Fill(np.where(is_hidden, np.nan, truth), record, times, self._transform, self._seed, self._config)
-            outcome = (fill.compute_filled(), fill.compute_is_covered(truth))
-            return compare_with_baselines(truth, is_hidden, times, outcome, record.variable_masks)
+            fill = ArrayFill(
+                np.where(is_hidden, np.nan, truth), record, times, self._transform, self._seed, self._config
+            )
+            prediction = (fill.compute_filled(), fill.compute_is_covered(truth))
+            return compare_with_baselines(truth, is_hidden, times, prediction, record.variable_masks)
 
     def to_dataset(self) -> xr.Dataset:
         """Each filled variable NAME with the CF ancillary variables ``NAME_standard_error`` and ``NAME_flag``."""

@@ -23,18 +23,21 @@ def select_hidden_values(is_observed: Array, rng: np.random.Generator) -> Array:
 
     Whole ranges are copied, so that outages keep their length.
     """
-    count = len(is_observed)
-    segments = split_range(count, count // _SEGMENT_COUNT)
+    time_count = len(is_observed)
+    segments = split_range(time_count, time_count // _SEGMENT_COUNT)
     is_hidden = np.zeros_like(is_observed)
     for index in np.resize(rng.permutation(len(segments)), 5 * len(segments)):
-        targets = np.arange(count)[segments[index]]
-        sources = (targets + rng.integers(len(targets), count - len(targets) + 1)) % count
+        targets = np.arange(time_count)[segments[index]]
+        sources = (targets + rng.integers(len(targets), time_count - len(targets) + 1)) % time_count
         is_hidden[targets] |= is_observed[targets] & ~is_observed[sources]
         if is_hidden.sum() >= _HIDDEN_FRACTION * is_observed.sum():
             break
     is_hidden &= np.sum(is_observed & ~is_hidden, axis=0) >= _MIN_REMAINING_COUNT
     if not is_hidden.any():
-        raise ValueError("validate copies gaps from other times, and this record has none that hide an observed value")
+        raise ValueError(
+            "validate hides observed values under the gaps of other times, and none of the "
+            f"{np.sum(~is_observed):,} missing values lies in a cell that is observed often enough"
+        )
     return is_hidden
 
 

@@ -9,7 +9,7 @@ import xarray as xr
 
 from .arrays import to_numeric_array
 from .missing_values import RANGE_ATTRIBUTES, get_valid_range, mask_missing_values
-from .tables import table_to_array
+from .tables import convert_table_to_array
 from .units import convert_quantity
 
 _ENCODING_ATTRIBUTES = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
@@ -70,7 +70,7 @@ def decode_array(values: Any, name: str) -> Any:
     if isinstance(values, xr.DataArray):
         values = decode_variable(values.variable).data
     elif isinstance(values, pd.DataFrame | pd.Series):
-        values = table_to_array(values, name)
+        values = convert_table_to_array(values, name)
     return to_numeric_array(values, name)
 
 

@@ -28,7 +28,7 @@ from .stacking import (
     stack_variables,
 )
 from .table_layout import TableLayout
-from .tables import match_table_labels, require_wide_table, table_to_array
+from .tables import convert_table_to_array, match_table_labels, require_wide_table
 
 _DESCRIPTIVE_ATTRIBUTES = ("units", "units_metadata", "long_name", "standard_name")
 
@@ -117,7 +117,7 @@ def prepare_array_or_table(X: Any, sample_options: Mapping[str, Any]) -> Prepare
     layout: Layout
     if isinstance(X, pd.DataFrame | pd.Series):
         require_wide_table(X, "X")
-        X = pd.DataFrame(table_to_array(X, "X"), X.index, X.columns, copy=False)
+        X = pd.DataFrame(convert_table_to_array(X, "X"), X.index, X.columns, copy=False)
         layout = TableLayout.from_columns(X.columns)
     elif isinstance(X, xr.Dataset):
         raise TypeError("X is a Dataset. Name its modes, as in X.ttcov.fit(('variable', 'lat', 'lon'), 'time')")
@@ -135,7 +135,7 @@ def prepare_covariance(S: Any, shape: Any) -> tuple[Array, Layout]:
     """Prepare the arguments of `ttcov_nb.fit_covariance`. A DataFrame keeps its labels."""
     layout = check_shape(shape)
     expected_shape = (prod(layout.shape),) * 2
-    matrix = table_to_array(S, "S") if isinstance(S, pd.DataFrame) else to_numeric_array(S, "S")
+    matrix = convert_table_to_array(S, "S") if isinstance(S, pd.DataFrame) else to_numeric_array(S, "S")
     if matrix.shape != expected_shape:
         raise ValueError(f"S must have shape {expected_shape} for modes {tuple(shape)}, got {matrix.shape}")
     if not isinstance(S, pd.DataFrame):

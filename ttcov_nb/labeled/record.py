@@ -72,6 +72,8 @@ class Record:
             values = values.map_blocks(to_double, meta=to_double(np.empty((0,) * 4, values.dtype)))
         else:
             values = np.array(to_double(values))  # Results are computed later, when the input may have changed.
+        if isinstance(data, pd.DataFrame | xr.DataArray | xr.Dataset):
+            data = data.copy(deep=False)  # The same holds for its labels.
         steps = np.diff(times[order])
         return cls(
             data, layout, values, order, labels, np.cumulative_sum(steps / np.median(steps), include_initial=True)
@@ -87,7 +89,7 @@ class Record:
         names = layout.grid.get_index(VARIABLE) if VARIABLE in layout.grid.xindexes else np.unique(indices)
         return {name: indices == index for index, name in enumerate(names)}
 
-    def get_bounds(self, minimum: Array) -> tuple[Array, Array]:
+    def compute_bounds(self, minimum: Array) -> tuple[Array, Array]:
         """Each cell's declared valid range, with a lower bound of 0 if its variable's ``minimum`` is not negative.
 
         A table's column counts as a variable too, if it is observed at half the times or more.
@@ -105,6 +107,10 @@ class Record:
         if isinstance(self.data, pd.DataFrame):
             lower[(minimum >= 0) & (np.isnan(self.values).mean(axis=0) <= 0.5)] = 0
         return lower, upper
+
+    def format_time(self, index: int) -> str:
+        """An index among the input's times, with its label if it has one."""
+        return str(index) if isinstance(self.labels, pd.RangeIndex) else f"{index} ({self.labels[index]})"
 
     def _restore_order(self, values: Any, axis: int = 0) -> Any:
         return values if (np.diff(self.order) == 1).all() else np.take(values, np.argsort(self.order), axis)

@@ -22,7 +22,7 @@ from .layout import LabeledLayout
 from .matching import format_label, get_levels, require_unique
 from .sample_options import read_table_option
 from .stacking import make_unique_name
-from .tables import match_table_labels, reindex_values, table_to_array
+from .tables import convert_table_to_array, match_table_labels, reindex_values
 
 type Table = pd.DataFrame | pd.Series
 
@@ -62,7 +62,7 @@ def _reindex_complete(table: Table, labels: pd.Index, name: str, description: st
     if len(indices) < len(labels):
         absent_label = labels[np.setdiff1d(np.arange(len(labels)), indices)[0]]
         raise ValueError(f"{name} lacks the label {format_label(absent_label)}, which is among {description}")
-    return reindex_values(table_to_array(table, name), indices, len(labels))
+    return reindex_values(convert_table_to_array(table, name), indices, len(labels))
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,7 +168,7 @@ class TableLayout(Layout):
     def _read_fields(self, table: Any, name: str) -> tuple[Array, Array]:
         """Return the values on the grid, with NaN for absent columns, and the cell of each of the table's columns."""
         table = self._drop_scalar_levels(_check_table(table, name), name)
-        values = table_to_array(table, name)
+        values = convert_table_to_array(table, name)
         indices = match_table_labels(_get_cell_labels(table), self._columns, name, "the model's columns")
         cells = self.column_cells[indices]
         return self._to_fields(values, cells), cells
@@ -251,7 +251,7 @@ class TableLayout(Layout):
             H = reindex_values(entries, indices, len(self.column_cells), fill_value=0)
         restriction = aslinearoperator(eye_array(masked.size, format="csr")[self.column_cells])
         operator = check_operator(H, len(self.column_cells)) @ restriction
-        observed = super().read_observations(table_to_array(x, "x"), variances, operator, masked)
+        observed = super().read_observations(convert_table_to_array(x, "x"), variances, operator, masked)
         return observed._replace(batch=_get_batch(x))
 
     def _align_noise(self, noise: Any, x: Table, allow_arrays: bool) -> Array:
@@ -266,7 +266,7 @@ class TableLayout(Layout):
                 )
             return broadcast_values(noise, x.shape, "noise")
         indices = match_table_labels(_get_cell_labels(x), _get_cell_labels(noise), "x", "the labels of noise")
-        variances = table_to_array(noise, "noise")[..., indices]
+        variances = convert_table_to_array(noise, "noise")[..., indices]
         if noise.ndim == x.ndim == 2:
             variances = variances[match_table_labels(x.index, noise.index, "x", "the row labels of noise")]
         return broadcast_values(variances, x.shape, "noise")

@@ -36,11 +36,11 @@ def _convert_objects(values: pd.Series, description: str) -> pd.Series:
     )
 
 
-def table_to_array(table: pd.DataFrame | pd.Series, name: str) -> Array:
+def convert_table_to_array(table: pd.DataFrame | pd.Series, name: str) -> Array:
     """Return the values as a NumPy array, with NaN for pandas' missing values. ``name`` is for error messages."""
     if isinstance(table, pd.Series):
         series = table if table.dtype.kind in NUMERIC_KINDS else _convert_objects(table, name)
-        return table_to_array(series.to_frame(), name)[:, 0]
+        return convert_table_to_array(series.to_frame(), name)[:, 0]
     dtypes = set(table.dtypes)
     if len(dtypes) == 1 and all(isinstance(dtype, np.dtype) and dtype.kind in NUMERIC_KINDS for dtype in dtypes):
         return table.to_numpy()

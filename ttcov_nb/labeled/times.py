@@ -68,7 +68,7 @@ def _parse_time_labels(labels: pd.Index) -> pd.Index:
         not text.str.contains(r"\d[-/. :]|[-/. ]\d").all()
         or pd.to_datetime(text, format="mixed", errors="coerce", utc=True).hasnans
     ):
-        return pd.Index(pd.factorize(labels)[0])  # Names say nothing about time, so each is one step.
+        return pd.Index(pd.factorize(labels)[0])  # Labels that are not times count as equal steps.
     raise ValueError(
         f"the times are text such as {text[0]!r}, whose order of day and month is ambiguous. Convert them with "
         "pandas.to_datetime(times, format=...)"

@@ -33,13 +33,14 @@ class FillViews:
         self.grid = Grid(Model(Estimate(covariance, filler.model.means[0], train, FitReport()), record.layout))
         self.labels = record.labels[record.order]
         self._cells = self.grid.compute_flat_indices()
+        self._name = record.data.name if isinstance(record.data, xr.DataArray) else None
         self._result = result
 
     @cached_property
     def _fields(self) -> list[Any]:
         """The input, the fill and its standard deviation, as (times, flat cells)."""
         fill = self._result._fill
-        with self._result._run():
+        with self._result._enter_context():
             fields = (fill.values, fill.compute_filled(), fill.compute_std())
         return [field.reshape(len(field), -1) for field in fields]
 
@@ -52,7 +53,7 @@ class FillViews:
             time, xr.Dataset(coords={"time": self.labels.rename("time")}), "time", len(self.labels), "nearest"
         )
 
-    def create_maps(self, view: MapView, time_index: int) -> list[Drawing]:
+    def create_maps(self, view: MapView, time_index: int, marks_cell: bool = False) -> list[Drawing]:
         """Maps of the input, the fill and its standard deviation. Complex values show their real part."""
         observed, filled, std = (np.asarray(field[time_index]).real[self._cells] for field in self._fields)
         label = self.grid.get_units(view.cell) or ""
@@ -61,10 +62,11 @@ class FillViews:
         scale = ColorScale(SEQUENTIAL_COLORMAP, minimum, maximum, label)
         std_scale = ColorScale("magma", 0, float(np.nanmax(view.take_slice(std), initial=0)) or 1.0, label)
         time = format_label(self.labels[time_index])
+        name = "" if self._name is None else f" {self._name}"
         return [
-            *create_maps(view, observed, scale, f"Input, {time}"),
-            *create_maps(view, filled, scale, "Filled", marks_cell=True),
-            *create_maps(view, std, std_scale, "Standard deviation"),
+            *create_maps(view, observed, scale, f"Input{name}, {time}", marks_cell),
+            *create_maps(view, filled, scale, f"Filled{name}, {time}"),
+            *create_maps(view, std, std_scale, f"Standard deviation of the fill, {time}"),
         ]
 
     def create_series(self, view: MapView, time_index: int | None) -> Drawing:

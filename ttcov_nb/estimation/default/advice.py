@@ -16,11 +16,18 @@ from .training import TrainingData
 NARROW_INTERVALS = "will be too narrow"  # A warning with these words fails the verdict of `plot.verdict`.
 
 
-def describe_exclusions(exclusions: Exclusions, format_cell: Callable[[int], str]) -> tuple[str, ...]:
-    """Name the values and samples that were excluded."""
+def describe_exclusions(
+    exclusions: Exclusions,
+    format_cell: Callable[[int], str],
+    consequence: str,
+    format_sample: Callable[[int], str] = str,
+) -> tuple[str, ...]:
+    """Name the values and samples that were excluded. The ``consequence`` follows the samples."""
     warnings = []
     if len(exclusions.extreme_values):
-        locations = format_list(exclusions.extreme_values, lambda row: f"sample {row[0]} at {format_cell(row[1])}")
+        locations = format_list(
+            exclusions.extreme_values, lambda row: f"sample {format_sample(row[0])} at {format_cell(row[1])}"
+        )
         warnings.append(
             f"An extreme value was treated as a gap, so it affects no other cell: {locations}. If it is an error or a "
             "fill value, make it NaN."
@@ -28,10 +35,8 @@ def describe_exclusions(exclusions: Exclusions, format_cell: Callable[[int], str
     outlier_count = len(exclusions.outlier_indices)
     if outlier_count:
         subject = "1 sample was" if outlier_count == 1 else f"{outlier_count:,} samples were"
-        warnings.append(
-            f"{subject} excluded as outlying, by index: {format_list(exclusions.outlier_indices, str)}. See "
-            "diagnostics.outliers. A fit with robust=False counts every sample in full."
-        )
+        indices = format_list(exclusions.outlier_indices, format_sample)
+        warnings.append(f"{subject} excluded as outlying, by index: {indices}. {consequence}")
     return tuple(warnings)
 
 
@@ -67,7 +72,7 @@ def describe_drift(validation: CrossValidation, candidate: Candidate, config: Co
     )
 
 
-def describe_gappy_anomalies(screened: TrainingData) -> tuple[str, ...]:
+def describe_anomaly_gaps(screened: TrainingData) -> tuple[str, ...]:
     """Warn that a climatology of the observed values has an error at each gap, which no covariance of cells holds."""
     if not screened.regressors.size or not screened.statistics.n_gaps:
         return ()

@@ -49,7 +49,7 @@ def count_rounds(statistics: CellStatistics, config: Config) -> int:
     return int(np.clip(round_count, 1, config.max_redraw_rounds))
 
 
-def get_mean_regressors(training: TrainingData, sample_indices: Array) -> Array:
+def form_mean_regressors(training: TrainingData, sample_indices: Array) -> Array:
     """Columns of about unit magnitude that span the class means and any regressors that were removed before the fit."""
     metadata = training.statistics.metadata
     if training.regressors.size:
@@ -61,6 +61,7 @@ def get_mean_regressors(training: TrainingData, sample_indices: Array) -> Array:
 class RecordFit:
     """The rounds of a fit to the ``screened`` samples that fit in memory.
 
+    Their result is the attribute `model`, whose `timeline` holds the samples sorted by fold.
     ``times`` is indexed by sample index, and makes the folds contiguous. Without it, they keep groups of samples whole.
     """
 
@@ -78,8 +79,9 @@ class RecordFit:
         indices = self._samples.sample_indices
         has_folds = len(split_folds(indices, metadata, config)) > 1
         folds = np.unique_inverse(assign_folds(indices, metadata, config) * has_folds).inverse_indices
-        self._order = np.argsort(folds, kind="stable")
-        regressors = get_mean_regressors(screened, indices)
+        self._order = np.argsort(folds, kind="stable")  # from the samples' order to the timeline's
+        self._inverse_order = np.argsort(self._order)
+        regressors = form_mean_regressors(screened, indices)
         self.timeline = Timeline(times[indices], folds, metadata.classes[indices], regressors).take(self._order)
 
         support = screened.statistics.support
@@ -89,7 +91,7 @@ class RecordFit:
         self._pattern = NeighborPattern(separable.mode_correlations, support, neighbor_count)
         self._scales = separable.scales.ravel()[self._pattern.cells]
 
-        # The start has too few parameters to reproduce a sample, so it needs no folds.
+        # The separable fit cannot overfit single samples, so all folds share its factor.
         entries = separable.compute_standardized_pairs(self._pattern.pairs)
         factors = [self._compute_factor(separable, entries, config.start_nugget)] * (folds.max() + 1)
         autocorrelations = np.zeros(len(get_level_edges(len(self._scales))) - 1)
@@ -103,7 +105,7 @@ class RecordFit:
         is_large = self._samples.source.size >= self._config.min_single_precision_values
         return SparseFactor.from_matrix(matrix, np.dtype(np.float32 if is_large else float))
 
-    def complete(self, previous: Completion | None, rng: np.random.Generator) -> Completion:
+    def draw_completion(self, previous: Completion | None, rng: np.random.Generator) -> Completion:
         """Condition the record on `model`, starting from the ``previous`` means."""
         screened = self._screened
         model = self.model
@@ -116,10 +118,10 @@ class RecordFit:
         )
         errors = conditional.draw_error(rng.standard_normal(observed.shape, observed.dtype))
 
-        # The errors lose their regression, so that the record's mean is that of the conditional means.
+        # The regressors are projected out of the errors, so that the record's mean is that of the conditional means.
         basis = orth(self.timeline.regressors).astype(errors.dtype)
         errors = model.to_fields(errors - basis @ (basis.T @ errors))
-        sample_order = np.argsort(self._order)
+        sample_order = self._inverse_order
         record = np.where(self._is_gap | np.isnan(means[0]), means[sample_order], self._samples.source)
         record = restore_relations(
             record + errors[sample_order], self._samples.source, classes[sample_order], screened.separable
@@ -148,16 +150,16 @@ class RecordFit:
         """
         training = completion.training
         pairs = self._pattern.pairs
-        folds = self.timeline.folds[np.argsort(self._order)]
+        folds = self.timeline.folds[self._inverse_order]
         weights = training.statistics.metadata.get_weights(self._samples)
         mean_rows = training.rows.to_array() - completion.error_rows
         has_gaps = np.any(self._is_gap & training.statistics.support, axis=(1, 2, 3))
         jitter = self._config.singular_record_jitter if training.separable.is_singular else self._config.record_jitter
         shares_terms = has_several_modes(training.separable)
         if shares_terms:
-            whole, _ = fit_weighted_terms(training, training.rows, hyperparameters)
-            structured = {name: term for name, term in whole.terms.items() if name in STRUCTURED_TERMS}
-            shared_entries = replace(whole, terms=structured).compute_standardized_pairs(pairs)
+            full_fit, _ = fit_weighted_terms(training, training.rows, hyperparameters)
+            structured = {name: term for name, term in full_fit.terms.items() if name in STRUCTURED_TERMS}
+            shared_entries = replace(full_fit, terms=structured).compute_standardized_pairs(pairs)
 
         def fit_factor(fold: int) -> SparseFactor:
             is_training = (folds != fold) | (folds.max() == 0)
@@ -166,7 +168,7 @@ class RecordFit:
             samples = Samples.from_array(rows, divisor, self._config)
             if shares_terms:
                 covariance = replace(
-                    whole, terms=refit_sample_terms(training, samples, hyperparameters, whole.whitening)
+                    full_fit, terms=refit_sample_terms(training, samples, hyperparameters, full_fit.whitening)
                 )
                 entries = covariance.compute_standardized_pairs(pairs) + shared_entries
             else:
@@ -190,14 +192,16 @@ class RecordFit:
         autocorrelations = estimate_autocorrelations(innovations, is_gap, self.timeline.steps, model.level_edges)
         self.model = replace(model, autocorrelations=autocorrelations)
 
-    def run_rounds(self, count: int, given: Hyperparameters | None, rng: np.random.Generator) -> Completion:
+    def run_rounds(
+        self, count: int, fixed_hyperparameters: Hyperparameters | None, rng: np.random.Generator
+    ) -> Completion:
         """Alternate between completing the record and refitting `model`. Returns the completion of the last fit."""
         config = self._config
         completion = None
         for index in range(count):
             report_progress(f"Fitting the gaps, round {index + 1} of {count}", 0.1 + 0.7 * index / count)
-            completion = self.complete(completion, rng)
-            hyperparameters = given
+            completion = self.draw_completion(completion, rng)
+            hyperparameters = fixed_hyperparameters
             if hyperparameters is None:
                 validation = cross_validate(completion.training)
                 hyperparameters, _ = create_hyperparameters(validation, None, config.search_iterations, config)
@@ -205,13 +209,13 @@ class RecordFit:
         assert completion is not None
         return completion
 
-    def finish(self, previous: Completion, rng: np.random.Generator) -> tuple[TrainingData, Samples]:
+    def create_final_data(self, previous: Completion, rng: np.random.Generator) -> tuple[TrainingData, Samples]:
         """The training data of the final fit, whose folds score only observed values, and the rows for its terms.
 
         Those are the completed rows and their mirror images about the conditional means. Such antithetic pairs cancel
         most of the draws' noise.
         """
-        training, error_rows, _ = self.complete(previous, rng)
+        training, error_rows, _ = self.draw_completion(previous, rng)
         support = training.statistics.support
         rows = training.rows.to_array()
         mirrored = training.rows.replace_rows(rows - 2 * error_rows)

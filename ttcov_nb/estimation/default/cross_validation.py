@@ -115,13 +115,13 @@ def _create_boxes(fold: Fold, names: Sequence[str], ranks: Ranks, config: Config
         residual = fold.residual if is_covered else fit_fold_train(fold.fitted, ranks, config)
         terms["train"] = create_train_term(fold.fitted, residual.truncate(ranks), config)
 
-    def create(indices: BoxIndices) -> Box:
+    def create_term_box(indices: BoxIndices) -> Box:
         return create_box(fold, indices, [terms[name] for name in names], fold.fitted.whitening, config)
 
     statistics = fold.training.statistics
     unit_ratios = fold.fitted.whitening.scales[statistics.support] ** 2 / statistics.variance[statistics.support]
     variance_ratios = [np.mean(terms[name].diagonal()[statistics.support] * unit_ratios) for name in names]
-    return list(map_parallel(create, fold.boxes)), np.array(variance_ratios)
+    return list(map_parallel(create_term_box, fold.boxes)), np.array(variance_ratios)
 
 
 def evaluate_ranks(folds: Sequence[Fold], ranks: Ranks, config: Config) -> Candidate:
@@ -170,9 +170,9 @@ def cross_validate(training: TrainingData) -> CrossValidation | None:
 
     separable_boxes = [_create_separable_boxes(fold, config) for fold in folds]
     separable_scores = [compute_score(boxes, np.ones(1)) for boxes in separable_boxes]
-    separable = Candidate((1, 1), dict.fromkeys(best.weights, 0.0) | {KRONECKER_TERM: 1.0}, separable_scores)
-    if best.score.deviance > separable.score.deviance + config.max_deviance_loss:
-        best = separable
+    kronecker = Candidate((1, 1), dict.fromkeys(best.weights, 0.0) | {KRONECKER_TERM: 1.0}, separable_scores)
+    if best.score.deviance > kronecker.score.deviance + config.max_deviance_loss:
+        best = kronecker
     # The reported baseline keeps its own variances, as ``method="kronecker"`` does.
     unclipped_boxes = [
         box._replace(variance_bounds=np.array([0, np.inf])) for boxes in separable_boxes for box in boxes

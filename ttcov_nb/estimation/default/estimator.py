@@ -18,14 +18,14 @@ from ..estimate import Cache, Estimate, FitReport, Hyperparameters, Spectra, cal
 from ..measurement import MeasuredSamples
 from ..options import FitRequest
 from ..separable.estimator import to_kronecker_train
-from .advice import describe_drift, describe_exclusions, describe_gappy_anomalies
+from .advice import describe_anomaly_gaps, describe_drift, describe_exclusions
 from .completion import RecordFit, count_rounds
 from .cross_validation import Candidate, CrossValidation, create_hyperparameters, cross_validate
 from .large_scales import match_large_scales
 from .likelihood import Score
 from .outliers import screen_samples
 from .residual_train import ResidualTrain, add_identity
-from .terms import anonymize_rows, clip_variances, fit_weighted_terms
+from .terms import clip_variances, fit_weighted_terms, replace_rows_with_components
 from .training import TrainingData
 
 
@@ -50,7 +50,7 @@ def fit_regularized(
 
     report_progress("Fitting all the samples", 0.8)
     covariance, residual = fit_weighted_terms(training, rows, hyperparameters)
-    covariance = anonymize_rows(covariance)
+    covariance = replace_rows_with_components(covariance)
     extreme_variance = exclusions.extreme_variance * (not covariance.whitening.is_singular)
     if extreme_variance.any():  # An extreme value adds to its own cell's variance, unless that would break a relation.
         covariance = covariance.add_term(
@@ -59,13 +59,14 @@ def fit_regularized(
     covariance = match_large_scales(covariance, training, rows, extreme_variance == 0)
     covariance = clip_variances(covariance, training.variance_bounds + extreme_variance)
 
-    exclusion_warnings = describe_exclusions(exclusions, request.format_cell)
+    consequence = "See diagnostics.outliers. A fit with robust=False counts every sample in full."
+    exclusion_warnings = describe_exclusions(exclusions, request.format_cell, consequence)
     report = replace(
         report,
         choices=hyperparameters.to_choices(),
         n_effective=training.statistics.divisor,
         exclusions=exclusion_warnings,
-        warnings=exclusion_warnings + describe_gappy_anomalies(screened) + report.warnings,
+        warnings=exclusion_warnings + describe_anomaly_gaps(screened) + report.warnings,
     )
     if residual is not None:
         report = replace(report, changes=residual.subspaces.changes)
@@ -92,7 +93,7 @@ def complete_gaps(screened: TrainingData, hyperparameters: Hyperparameters | Non
     round_count = count_rounds(statistics, config)
     record_fit = RecordFit(screened)
     completion = record_fit.run_rounds(round_count, hyperparameters, rng)
-    return *record_fit.finish(completion, rng), round_count
+    return *record_fit.create_final_data(completion, rng), round_count
 
 
 def _record_selection(
@@ -102,9 +103,10 @@ def _record_selection(
         return replace(report, rank_rule="given" if has_given_ranks else "too few samples to choose")
     is_complex = np.iscomplexobj(validation.folds[0].test)
     scores = {scored.ranks: _to_log_likelihood(scored.score, is_complex) for scored in (validation.best, candidate)}
-    searched = validation.folds[0].residual
-    if searched is not None and np.all(np.less_equal(candidate.ranks, searched.train.ranks)):
-        report = replace(report, spectra=Deferred(_compute_spectra(searched)))  # They show what is left out.
+    search_train = validation.folds[0].residual
+    if search_train is not None and np.all(np.less_equal(candidate.ranks, search_train.train.ranks)):
+        # Its spectra include the omitted components.
+        report = replace(report, spectra=Deferred(_compute_spectra(search_train)))
     return replace(
         report,
         rank_rule="given" if has_given_ranks else "held-out",

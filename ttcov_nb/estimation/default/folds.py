@@ -121,18 +121,18 @@ def fit_fold_train(fitted: FittedTerms, ranks: Ranks, config: Config) -> Residua
     return fit_residual_train(fitted.whitened, ranks, config.search_iterations, config.search_tolerance, config)
 
 
-def fit_fold(whole: TrainingData, samples: Samples, metadata: SampleMetadata, is_test: Array) -> Fold | None:
+def fit_fold(full_training: TrainingData, samples: Samples, metadata: SampleMetadata, is_test: Array) -> Fold | None:
     """Fit the training part of ``samples``, and prepare the rest for scoring. Returns None if nothing can be scored."""
-    config = whole.config
-    training_samples, test_samples = split_samples(samples, metadata, whole.regressors, is_test)
+    config = full_training.config
+    training_samples, test_samples = split_samples(samples, metadata, full_training.regressors, is_test)
     measured = MeasuredSamples.from_samples(training_samples, metadata)
     if not measured.statistics.support.any():
         return None
-    training = create_training_data(measured, whole.regressors, whole.robust, config)
+    training = create_training_data(measured, full_training.regressors, full_training.robust, config)
 
     test = center_test_samples(test_samples, training.statistics)
     test_scales = np.ones(len(test))
-    if whole.robust:
+    if full_training.robust:
         test_scales = _compute_test_scales(test_samples.replace_rows(test), measured.statistics, config)
     weights = metadata.weights[test_samples.sample_indices]
     test *= (np.sqrt(weights / weights.mean() * training.variance_correction) / test_scales)[:, None, None, None]
@@ -143,8 +143,8 @@ def fit_fold(whole: TrainingData, samples: Samples, metadata: SampleMetadata, is
 
     is_scored_cell = _select_scored_cells(test, training)
     is_scored = is_scored_cell & ~np.isnan(test)
-    if whole.is_drawn is not None:
-        is_scored &= ~whole.is_drawn[np.isin(whole.samples.sample_indices, test_samples.sample_indices)]
+    if full_training.is_drawn is not None:
+        is_scored &= ~full_training.is_drawn[np.isin(full_training.samples.sample_indices, test_samples.sample_indices)]
     boxes = select_boxes(training.label_correlations, is_scored.any(axis=0), config)
     if not boxes:
         return None

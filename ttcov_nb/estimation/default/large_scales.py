@@ -70,6 +70,7 @@ def match_large_scales(
     is_kept = variances > _MIN_RELATIVE_VARIANCE * variances[-1]
     whitening = conjugate_transpose(rotation[:, is_kept] / np.sqrt(variances[is_kept]))
 
+    # After gaps, the rows are each sample and its antithetic partner, which share a scale.
     # In whitened indices B is the identity. Like the cells' variances, A is that before downweighting.
     row_scales = (
         np.resize(training.sample_scales, len(rows)) * (divisor / rows.divisor / training.variance_correction) ** 0.5

@@ -156,8 +156,8 @@ def refit_sample_terms(
     return _weight_terms(_fit_sample_terms(remainder, components, training, whitening), hyperparameters)
 
 
-def anonymize_rows(covariance: DefiniteCovariance) -> DefiniteCovariance:
-    """Replace the samples that several terms share by their principal components, so that a model holds no sample."""
+def replace_rows_with_components(covariance: DefiniteCovariance) -> DefiniteCovariance:
+    """Replace the samples that several terms share by their principal components, so that no file holds one."""
     terms = dict(covariance.terms)
     principal_rows = None
     for name, (weight, term) in covariance.terms.items():

@@ -52,7 +52,7 @@ def _find_step_size(error: Array, linear: Array, quadratic: Array) -> float:
     return float(candidates[squared_norm(candidates).argmin()])
 
 
-def _widen_factors(factors: Array, slice_norms: Array, min_norm: float, max_count: int) -> Array:
+def _augment_factors(factors: Array, slice_norms: Array, min_norm: float, max_count: int) -> Array:
     """Orthonormal ``factors``, then the principal directions of their products that lie outside their span.
 
     Each product is weighted by its two factors' ``slice_norms``. A direction is kept if its norm exceeds ``min_norm``.
@@ -70,24 +70,24 @@ def _widen_factors(factors: Array, slice_norms: Array, min_norm: float, max_coun
     return np.concatenate([factors, directions.reshape(-1, length, length)])
 
 
-def _widen_train(train: TensorTrain, min_norm: float, max_rank: int) -> TensorTrain:
+def _augment_train(train: TensorTrain, min_norm: float, max_rank: int) -> TensorTrain:
     """The same residual R, with outer factors that also span the parts of ``E^2 = R^2 / 4`` above ``min_norm``."""
     p, q, r = train.shape
     energy = square_magnitude(train.W).sum(axis=(2, 3))
     # The product of two m x m matrices has about the product of their norms, over sqrt(m).
-    U = _widen_factors(train.U, np.sqrt(energy.sum(axis=1)), 4 * (q * r) ** 0.5 * min_norm, max_rank)
-    V = _widen_factors(train.V, np.sqrt(energy.sum(axis=0)), 4 * (p * q) ** 0.5 * min_norm, max_rank)
+    U = _augment_factors(train.U, np.sqrt(energy.sum(axis=1)), 4 * (q * r) ** 0.5 * min_norm, max_rank)
+    V = _augment_factors(train.V, np.sqrt(energy.sum(axis=0)), 4 * (p * q) ** 0.5 * min_norm, max_rank)
     return TensorTrain(U, train.pad((len(U), len(V))).W, V)
 
 
 def compute_train_root(residual: ResidualTrain, config: Config) -> TensorTrain:
-    """``I + E``, where E solves ``2 E + E^2 = R`` within the span of the residual R's widened outer factors.
+    """``I + E``, where E solves ``2 E + E^2 = R`` within the span of the residual R's augmented outer factors.
 
     From E = 0, each step moves along the equation's error. Its size comes from an exact line search, as halving
     it would make the result jump by far more than the tolerance under a small change of R.
     """
     error_norm = estimate_error_norm(residual.train.shape, residual.train.ranks, residual.entry_variance)
-    train = _widen_train(residual.train, config.min_widening_norm * error_norm, config.max_search_rank)
+    train = _augment_train(residual.train, config.min_augmentation_norm * error_norm, config.max_search_rank)
     tolerance = config.root_tolerance * error_norm
     left_table = _compute_product_table(train.U)
     right_table = _compute_product_table(train.V)

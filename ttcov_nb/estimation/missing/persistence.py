@@ -52,16 +52,18 @@ class TimePrecision:
         self._edges = edges
         correlations = np.pad(_raise_to_steps(autocorrelations, steps), ((0, 0), (1, 1)))
         gains = (1 - correlations**2) ** -0.5
-        own = gains[:, :-1]  # D[t, t]
+        diagonal = gains[:, :-1]  # D[t, t]
         previous = -(gains * correlations)[:, :-1]  # D[t, t - 1]
-        following = -(gains * correlations)[:, 1:]  # D[t + 1, t]
-        self._root_bands = np.stack([0 * own, own, following], axis=-1).astype(dtype)
-        self._bands = np.stack([own * previous, own**2 + following**2, gains[:, 1:] * following], axis=-1).astype(dtype)
+        subdiagonal = -(gains * correlations)[:, 1:]  # D[t + 1, t]
+        self._root_bands = np.stack([0 * diagonal, diagonal, subdiagonal], axis=-1).astype(dtype)
+        self._bands = np.stack(
+            [diagonal * previous, diagonal**2 + subdiagonal**2, gains[:, 1:] * subdiagonal], axis=-1
+        ).astype(dtype)
 
-        whitened = own[:, :, None] * regressors + previous[:, :, None] * np.roll(regressors, 1, axis=0)
+        whitened = diagonal[:, :, None] * regressors + previous[:, :, None] * np.roll(regressors, 1, axis=0)
         gram = whitened.swapaxes(1, 2) @ whitened + np.eye(regressors.shape[1]) / _MEAN_PRIOR_VARIANCE
         bases = whitened @ np.linalg.inv(np.linalg.cholesky(gram)).swapaxes(1, 2)
-        loadings = own[:, :, None] * bases + following[:, :, None] * np.roll(bases, -1, axis=1)
+        loadings = diagonal[:, :, None] * bases + subdiagonal[:, :, None] * np.roll(bases, -1, axis=1)
         self._bases = bases.astype(dtype)  # H
         self._loadings = loadings.astype(dtype)  # D^T H
 

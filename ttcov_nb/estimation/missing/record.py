@@ -44,7 +44,7 @@ class SparseFactor(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RecordModel:
-    """What is known of a record before its gaps are.
+    """The parameters of a record's distribution.
 
     Attributes
     ----------
@@ -76,7 +76,7 @@ class RecordModel:
 
     def standardize(self, record: Array, classes: Array) -> Array:
         """Real standardized deviations (times, cells), from a record (times, p, q, r). Gaps stay NaN."""
-        deviations = record.reshape(len(record), -1).take(self.cells, axis=1)
+        deviations = record.reshape(len(record), self.means[0].size).take(self.cells, axis=1)
         deviations -= self.means.reshape(len(self.means), -1).take(self.cells, axis=1)[classes]
         deviations /= self.scales
         return deviations.view(float).astype(self.dtype)
