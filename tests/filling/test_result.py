@@ -308,3 +308,20 @@ def test_few_equal_values_do_not_make_a_cell_constant():
 
 def test_model_is_the_default_fit(table):
     pd.testing.assert_frame_equal(tt.fill(table).model.to_dense(), tt.fit(table).to_dense())
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame.to_period, lambda table: table.tz_localize("UTC").tz_convert("CET")])
+def test_table_with_periods_or_a_time_zone_is_written_to_netcdf(table, convert, tmp_path):
+    tt.fill(convert(table)).to_dataset().to_netcdf(tmp_path / "filled.nc")
+
+    assert_array_equal(xr.load_dataset(tmp_path / "filled.nc").date, table.index)
+
+
+@pytest.mark.slow
+def test_lazy_result_is_computed_in_worker_processes(record, expected):
+    result = tt.fill(dask.array.from_array(record))
+    with dask.config.set(scheduler="processes", num_workers=1):
+        filled, std = dask.compute(result.filled, result.std)
+
+    assert_allclose(filled, expected.filled)
+    assert_allclose(std, expected.std)

@@ -79,16 +79,17 @@ class RecordFiller:
             overlap = ceil(log(self.config.block_edge_correlation) / log(autocorrelation))
             spans = split_range(time_count, max(self.config.fill_block_values // self.model.means.size, 2 * overlap))
 
+        is_lazy = is_dask_array(self.values)
+        # As a task of its own, the function and its model are sent to each worker once.
+        shared_function = dask.delayed(function, f"ttcov-fill-{uuid4().hex}", traverse=False) if is_lazy else None
         blocks = []
         for span in spans:
             extended = slice(max(span.start - overlap, 0), min(span.stop + overlap, time_count))
-            apply = partial(_apply_to_block, function, extended, span)
-            if is_dask_array(self.values):
-                shape = (span.stop - span.start, *self.values.shape[1:])
-                task = dask.delayed(disable_thread_pool()(apply), name=f"ttcov-fill-{uuid4().hex}")
-                blocks.append(dask.array.from_delayed(task(self.values[extended]), shape, dtype))
+            if is_lazy:
+                task = dask.delayed(_apply_in_task)(shared_function, extended, span, self.values[extended])
+                blocks.append(dask.array.from_delayed(task, self.values[span].shape, dtype))
             else:
-                blocks.append(apply(self.values[extended]))
+                blocks.append(_apply_to_block(function, extended, span, self.values[extended]))
                 report_progress("Filling", span.stop / time_count)
         return np.concatenate(blocks)
 
@@ -164,6 +165,11 @@ class RecordFiller:
 def _apply_to_block(function: BlockFunction, extended: slice, span: slice, values: Array) -> Array:
     with limit_blas_threads():
         return function(to_double(values), extended)[span.start - extended.start : span.stop - extended.start]
+
+
+def _apply_in_task(function: BlockFunction, extended: slice, span: slice, values: Array) -> Array:
+    with disable_thread_pool():
+        return _apply_to_block(function, extended, span, values)
 
 
 def _compute_offset_mixture(screened: TrainingData, times: Array, autocorrelation: float) -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ from .decoding import normalize_coords, read_valid_range
 from .prepare import PreparedSamples
 from .schema import Schema
 from .stacking import VARIABLE, format_names, make_unique_name
-from .times import compute_record_times
+from .times import compute_record_times, to_storable_times
 
 _FLAG_ATTRS = {"standard_name": "status_flag", "flag_meanings": "observed filled no_data"}
 
@@ -136,7 +136,9 @@ class Record:
         if isinstance(output, pd.DataFrame):
             grid = self.layout.to_grid_data(output)
             time_dim = make_unique_name(str(self.labels.name or "time"), grid.dims[1:])
-            output = grid.rename({grid.dims[0]: time_dim}).assign_coords({time_dim: self.labels.rename(time_dim)})
+            output = grid.rename({grid.dims[0]: time_dim}).assign_coords(
+                {time_dim: to_storable_times(self.labels).rename(time_dim)}
+            )
         elif not isinstance(output, xr.DataArray):
             output = xr.DataArray(output, dims=("time", *(f"dim_{axis}" for axis in range(1, output.ndim))))
         return output.to_dataset(name=make_unique_name("filled", output.coords) if output.name is None else output.name)

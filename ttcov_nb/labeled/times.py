@@ -75,6 +75,13 @@ def _parse_time_labels(labels: pd.Index) -> pd.Index:
     )
 
 
+def to_storable_times(labels: pd.Index) -> pd.Index:
+    """Convert periods to their starts and zoned dates to UTC, since xarray writes neither to netCDF."""
+    if isinstance(labels, pd.PeriodIndex):
+        return labels.to_timestamp()
+    return labels.tz_convert(None) if isinstance(labels, pd.DatetimeIndex) and labels.tz else labels
+
+
 def compute_record_times(labels: pd.Index) -> Array:
     """Return a distinct number for each of a record's time ``labels``, proportional to the time elapsed."""
     if labels.nlevels > 1:
