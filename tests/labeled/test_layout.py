@@ -60,7 +60,8 @@ def test_outputs_match_array_model_and_have_labels():
     assert MODEL.sample(2, seed=0).dims == ("sample", *DIMS)
     weights = np.cos(np.deg2rad(DA.lat))
     assert_allclose(MODEL.eofs(2, weights[::-1]).patterns, ARRAY_MODEL.eofs(2, weights.values[:, None]).patterns)
-    assert MODEL.score(DA) == DS_MODEL.score(DS) == ARRAY_MODEL.score(X)
+    # New models: a factorization that another test has cached changes the rounding.
+    assert DA.ttcov.fit(DIMS).score(DA) == DS.ttcov.fit(DIMS, "time").score(DS) == tt.fit(X).score(X)
     assert MODEL.sampling_error(DA) == ARRAY_MODEL.sampling_error(X)
     assert "(variable: 3) x (lat: 4) x (lon: 5)" in repr(MODEL)
 

@@ -43,6 +43,11 @@ Fitter.fit = fit_slowly
 """
 
 
+def wait_for_widget_text(page, text):
+    """The hidden static copy of a panel repeats its text, so only the live widget is searched."""
+    page.locator(".ttcov").get_by_text(text).wait_for()
+
+
 def open_correlation_panel(page):
     """Select the Correlation panel of the last explorer, and return a locator of its two maps."""
     explorer = page.locator(".ttcov").last
@@ -112,7 +117,7 @@ def test_click_selects_center_and_corners(tmp_path):
                 assert_click_selects_cell(page, images.nth(count % 2), shape, cell)
 
         click_cell(page, images.first, shape, (9, 3))
-        page.get_by_text("The cell at y = 9, x = 3 has no data").wait_for()
+        wait_for_widget_text(page, "The cell at y = 9, x = 3 has no data")
         assert images.count() == 2
 
         page.add_style_tag(content=".ttcov { max-width: 350px !important }")
@@ -130,17 +135,17 @@ def test_controls_refit_and_layout_adapts_to_narrow_window(program, tmp_path):
         previous_source = images.last.get_attribute("src")
 
         drag_one_step(page, page.locator(".noUi-handle").first)
-        page.get_by_text("data.ttcov.fit(dims=('<b>a', '$b_$', 'c'), ranks=(3, 3)").wait_for()
+        wait_for_widget_text(page, "data.ttcov.fit(dims=('<b>a', '$b_$', 'c'), ranks=(3, 3)")
         expect(images.last).not_to_have_attribute("src", previous_source)
         assert_click_selects_cell(page, images.first, (5, 6), (4, 0))
         run_cell(page, 1)
         page.get_by_text("model has (3, 3)").wait_for()
 
         enter_rank(page, 1, 4)
-        page.get_by_text("ranks=(3, 4)").wait_for()
+        wait_for_widget_text(page, "ranks=(3, 4)")
         if program == "jupyterlab":  # Notebook 7 handles the arrow keys as shortcuts before a slider receives them.
             page.locator(".noUi-handle").first.press("ArrowRight")
-            page.get_by_text("ranks=(4, 4)").wait_for()
+            wait_for_widget_text(page, "ranks=(4, 4)")
 
         page.set_viewport_size({"width": 700, "height": 1900})
         page.wait_for_function(
@@ -158,7 +163,7 @@ def test_explorer_survives_interrupt_and_reload(tmp_path):
         enter_rank(page, 0, 9)
         page.get_by_text("working…").wait_for()
         run_command(page, "notebook:interrupt-kernel")
-        page.get_by_text("Stopped.").wait_for()
+        wait_for_widget_text(page, "Stopped.")
         expect(page.locator(".ttcov input[type=number]").first).to_have_value("2")
         assert page.get_by_text("working…").count() == 0
 
@@ -169,7 +174,7 @@ def test_explorer_survives_interrupt_and_reload(tmp_path):
         assert page.get_by_text("Error displaying widget").count() == 0
         assert page.locator(".jp-OutputArea").get_by_text("Waiting").count() == 0
         enter_rank(page, 0, 4)
-        page.get_by_text("ranks=(4, 3)").wait_for()
+        wait_for_widget_text(page, "ranks=(4, 3)")
 
 
 def test_picture_downloads_and_stays_in_a_notebook_without_its_kernel(tmp_path):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,8 @@ def _shorten_text(text: str, shared_length: int) -> str:
 def format_distinct_labels(labels: Iterable[Any]) -> list[str]:
     """Format the labels of one dim as short texts. Any that would still read alike get their index."""
     texts = [format_label(label) for label in labels]
-    shared_length = len(commonprefix([text for text in texts if len(text) > _MAX_LABEL_LENGTH]))  # noqa: RUF071
+    long_texts = [text for text in texts if len(text) > _MAX_LABEL_LENGTH]
+    shared_length = len(list(takewhile(lambda characters: len(set(characters)) == 1, zip(*long_texts))))
     texts = [_shorten_text(text, shared_length) for text in texts]
     counts = Counter(texts)
     return [text if counts[text] == 1 else f"{text} [{index}]" for index, text in enumerate(texts)]
