@@ -1,3 +1,8 @@
+import os
+
+# Idle OpenBLAS threads busy-wait by default, which takes the cores from the other test processes.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
 import matplotlib
 from hypothesis import settings
 

@@ -272,10 +272,11 @@ def test_more_observations_than_cells_are_conditioned_on_exactly():
     assert_allclose(posterior.variance().ravel(), covariance.diagonal(), rtol=1e-6)
 
 
-def test_slow_solve_changes_to_the_sparse_factor():
+@pytest.mark.parametrize("options", [{"fallback_iterations": 3}, {"sparse_factor_row_count": 1}], ids=str)
+def test_slow_solve_uses_the_sparse_factor(options):
     rng = np.random.default_rng(0)
     X = 10 * gaussian_filter(rng.normal(size=(31, 24, 26)), (0, 3, 3)) + 1e-3 * rng.normal(size=(31, 24, 26))
-    model = fit_with_config(X[:30], Config(max_dense_size=100, fallback_iterations=3, max_iterations=200))
+    model = fit_with_config(X[:30], Config(max_dense_size=100, max_iterations=200, **options))
     x = np.where(gaussian_filter(rng.normal(size=(24, 26)), 2) > 0.1, np.nan, X[30])
     expected, std = reference.krige(model.to_dense(), model.mean.ravel(), x.ravel())
     assert np.all(np.abs(model.impute(x).ravel() - expected) <= 0.01 * std + 1e-9)

@@ -23,6 +23,8 @@ class SolverSettings:
     fallback_iterations
         The number of steps after which a solve changes to a factorization or, if that is too large, its preconditioner
         to a sparse inverse Cholesky factor.
+    sparse_factor_row_count
+        The number of rows with the same gaps from which an iterative solve starts with that factor.
     singular_nugget
         Conditional means add this fraction of each observed cell's variance to it, if a mode lost rank.
     max_entries_per_value, iteration_overhead_values
@@ -71,6 +73,7 @@ class SolverSettings:
     distance_rtol: float = 1e-5
     max_iterations: int = 5000
     fallback_iterations: int = 500
+    sparse_factor_row_count: int = 64
     singular_nugget: float = 1e-9
     max_entries_per_value: int = 700
     iteration_overhead_values: int = 1000

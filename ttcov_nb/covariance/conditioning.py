@@ -158,14 +158,16 @@ class Conditional:
         """``K^-1 y`` for rows of the DENSE and MATRIX_FREE methods.
 
         Where the first preconditioner is slow to converge, a factorization replaces it or, if K is too large for that,
-        a sparse factor. That also serves where K may be singular.
+        a sparse factor. That is used from the start where K may be singular, or many rows share its cost.
         """
         config = self._state.config
         weights = np.zeros_like(observed)
         row_methods = plan.methods[row_patterns]
         is_pending = row_methods == Method.MATRIX_FREE
-        is_singular = self.patterns.has_exact_cell & ~self._is_complete & self._state.covariance.whitening.is_singular
-        rows = np.flatnonzero(is_pending & ~is_singular[row_patterns])
+        has_many_rows = np.bincount(row_patterns, minlength=len(self.patterns)) >= config.sparse_factor_row_count
+        starts_sparse = self.patterns.has_exact_cell & ~self._is_complete
+        starts_sparse &= has_many_rows | self._state.covariance.whitening.is_singular
+        rows = np.flatnonzero(is_pending & ~starts_sparse[row_patterns])
         if len(rows):
             is_factorizable = can_factorize(self._observed_counts[row_patterns[rows]], config).all()
             has_sparse_factor = not is_factorizable and self.patterns.full.operator is None
