@@ -53,12 +53,15 @@ class SolverSettings:
     tile_cell_count, neighbor_count
         Approximate conditional variances are computed for tiles of about `tile_cell_count` cells, each from the
         `neighbor_count` observations that have the most weight in interpolating it.
-    calibration_value_count, calibration_rtol
-        The effect of the other observations is first estimated from ``calibration_value_count / size`` draws, rounded
-        up, whose conditional means are solved to `calibration_rtol`.
-    max_pooled_share, max_exact_variance_size, calibration_draws
-        If they explain more than `max_pooled_share` of any tile's local variance, up to `max_exact_variance_size`
-        observations are factorized after all. With more, each cell's share is estimated from `calibration_draws`.
+    pooled_draw_count, calibration_rtol
+        The effect of the other observations on each tile is estimated from this many draws, whose conditional means
+        are solved to `calibration_rtol`.
+    checked_cell_count, checked_std_rtol
+        The standard deviations of this many cells, where that effect is largest, must match exact ones to this
+        relative tolerance.
+    max_exact_variance_size, calibration_draws
+        If they do not, up to `max_exact_variance_size` observations are factorized after all. With more, the effect on
+        each cell is estimated from `calibration_draws`.
     trace_box_cell_count
         The number of cells in each dense block of a partial trace.
     max_dense_norm_size
@@ -91,9 +94,10 @@ class SolverSettings:
     quadrature_tolerance: float = 0.03
     tile_cell_count: int = 600
     neighbor_count: int = 1100
-    calibration_value_count: int = 2**16
-    calibration_rtol: float = 0.01
-    max_pooled_share: float = 0.06
+    pooled_draw_count: int = 4
+    calibration_rtol: float = 1e-3
+    checked_cell_count: int = 4
+    checked_std_rtol: float = 0.15
     max_exact_variance_size: int = 16384
     calibration_draws: int = 300
     trace_box_cell_count: int = 300

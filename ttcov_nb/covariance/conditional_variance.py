@@ -14,6 +14,7 @@ from .direct import CellSpaceSolver, Factorization, compute_explained_variances
 from .local_variance import Draws, estimate_local_variances
 from .roots import apply_root, get_root_width
 from .selection import Method, Plan, Task
+from .terms import create_unit_vectors
 
 
 class ConditionalDistribution(Conditional):
@@ -45,9 +46,10 @@ class ConditionalDistribution(Conditional):
                     count = len(observation)
                     is_affordable = count <= state.config.max_exact_variance_size and fits_in_memory(3 * count**2)
                     draw = partial(self._draw_with_means, pattern)
+                    solve_variances = partial(self._solve_variances, pattern)
                     fallback = compute_exactly if is_affordable else None
                     variances[pattern] = estimate_local_variances(
-                        covariance, observation, targets, draw, fallback, state.config
+                        covariance, observation, targets, draw, solve_variances, fallback, state.config
                     )
             report_progress("Conditional variances", (index + 1) / len(patterns))
         return variances
@@ -63,6 +65,16 @@ class ConditionalDistribution(Conditional):
             observation = self.patterns.get_observation(pattern)
         explained = compute_explained_variances(covariance, observation, factor, targets, self._state.dense_matrix)
         return np.maximum(covariance.diagonal - explained, 0) * targets
+
+    def _solve_variances(self, pattern: int, cells: Array) -> Array:
+        """``c_ii - k^H K^-1 k`` for a few cells i. The second term is the mean at i given column i of C."""
+        state = self._state
+        covariance = state.covariance
+        columns = covariance.matvec(create_unit_vectors(cells, covariance.shape))
+        values = self.patterns.full.apply(columns)
+        means = self.compute_means(values, state.config.conditioning_rtol, np.full(len(cells), pattern))
+        explained = means.reshape(len(cells), -1)[np.arange(len(cells)), cells].real
+        return np.maximum(covariance.diagonal.ravel()[cells] - explained, 0)
 
     def _draw_with_means(self, pattern: int, count: int, rtol: float) -> Draws:
         """Seeded prior draws, with their observed values under one pattern and their conditional means."""

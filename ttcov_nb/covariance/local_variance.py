@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import ceil, prod
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..linalg.elementwise import invert_nonzero, square_magnitude
 from ..linalg.kronecker import apply_kronecker
 from ..runtime import Array
 from ..runtime.memory import require_memory
-from ..runtime.progress import report_progress, show_progress
+from ..runtime.progress import report_progress
 from ..runtime.threads import map_parallel
 from .covariance import DefiniteCovariance
 from .direct import compute_cross_covariance, factorize_observation
@@ -87,6 +87,7 @@ def estimate_local_variances(
     observation: Observation,
     targets: Array,
     draw: Callable[[int, float], Draws],
+    solve_variances: Callable[[Array], Array],
     compute_exactly: Callable[[], Array] | None,
     config: Config,
 ) -> Array:
@@ -94,16 +95,18 @@ def estimate_local_variances(
 
     Each tile of cells is conditioned exactly on the ``config.neighbor_count`` observations that have the largest
     interpolation weights. The other observations explain a share s of that local variance, which draws estimate: the
-    local error is the true one plus the uncorrelated difference of the two means. A few draws show whether s is small
-    in every tile. If it is not, the result is ``compute_exactly()`` where that is affordable. Otherwise many draws give
-    each cell two estimates, the local variance less the explained one and the mean squared error, which are weighted by
+    local error is the true one plus the uncorrelated difference of the two means. A few draws give one s for each
+    tile. The cells where they show the largest s are checked against ``solve_variances``, which is exact.
+
+    If that check fails, the result is ``compute_exactly()`` where that is affordable. Otherwise many draws give each
+    cell two estimates, the local variance less the explained one and the mean squared error, which are weighted by
     their precisions.
     """
     correlations = [np.abs(matrix) for matrix in covariance.mode_correlations]
-    target_cells = np.flatnonzero(targets)
-    target_tiles = _assign_tiles(correlations, config.tile_cell_count).ravel()[target_cells]
-    order = np.argsort(target_tiles, kind="stable")
-    tiles = np.split(target_cells[order], np.flatnonzero(np.diff(target_tiles[order])) + 1)
+    cell_tiles = _assign_tiles(correlations, config.tile_cell_count)
+    target_cells = np.flatnonzero(targets)[np.argsort(cell_tiles[targets], kind="stable")]
+    target_tiles = cell_tiles.ravel()[target_cells]
+    tiles = np.split(target_cells, np.flatnonzero(np.diff(target_tiles)) + 1)
     tabulated = covariance.tabulate([len(tiles) * config.neighbor_count**2] * 3)  # an upper bound
     find_neighbors = _create_neighbor_search(correlations, observation, config)
 
@@ -118,28 +121,32 @@ def estimate_local_variances(
         deviations = np.array([draws.fields[:, cells], local_means]) - draws.means[:, cells]
         return np.vstack([variances, square_magnitude(deviations).mean(axis=1)])
 
-    def krige_tiles(draws: Draws) -> list[Array]:
+    def krige_tiles(draws: Draws) -> Array:
         results = []
         for result in map_parallel(partial(krige_tile, draws), tiles):
             results.append(result)
             report_progress("Conditional variances", len(results) / len(tiles))
-        return results
+        return np.hstack(results)
 
-    field = np.zeros(targets.size)
-    first_count = min(ceil(config.calibration_value_count / targets.size), config.max_probe_count)
-    results = krige_tiles(draw(first_count, config.calibration_rtol))
-    shares = [np.mean(differences * invert_nonzero(variances)) for variances, _, differences in results]
-    if max(shares) <= config.max_pooled_share:
-        for cells, (variances, _, _), share in zip(tiles, results, shares):
-            field[cells] = variances * (1 - share)
-    elif compute_exactly is not None:
-        return compute_exactly()
-    else:
+    variances, _, differences = krige_tiles(draw(config.pooled_draw_count, config.calibration_rtol))
+    shares = differences * invert_nonzero(variances)
+    # Each tile's share is shrunk toward the mean of all tiles, with the weight of one full tile.
+    share_sums = np.bincount(target_tiles, shares) + shares.mean() * config.tile_cell_count
+    pooled_shares = share_sums / (np.bincount(target_tiles) + config.tile_cell_count)
+    estimates = variances * np.maximum(1 - pooled_shares[target_tiles], 0)
+
+    ranking = np.argsort(-shares)
+    first_of_each_tile = np.sort(np.unique(target_tiles[ranking], return_index=True)[1])
+    checked = ranking[first_of_each_tile[: config.checked_cell_count]]
+    exact_stds = np.sqrt(solve_variances(target_cells[checked]))
+    if not np.allclose(np.sqrt(estimates[checked]), exact_stds, rtol=config.checked_std_rtol, atol=0):
+        if compute_exactly is not None:
+            return compute_exactly()
         count = config.calibration_draws
         require_memory(4 * count * targets.size, "Conditional variances from so many observations", "Select a region.")
-        with show_progress(True):
-            results = krige_tiles(draw(count, config.conditioning_rtol))
-        for cells, (variances, errors, differences) in zip(tiles, results):
-            direct_weights = differences**2 * invert_nonzero(errors**2 + differences**2)
-            field[cells] = np.maximum(direct_weights * errors + (1 - direct_weights) * (variances - differences), 0)
+        variances, errors, differences = krige_tiles(draw(count, config.conditioning_rtol))
+        direct_weights = differences**2 * invert_nonzero(errors**2 + differences**2)
+        estimates = np.maximum(direct_weights * errors + (1 - direct_weights) * (variances - differences), 0)
+    field = np.zeros(targets.size)
+    field[target_cells] = estimates
     return field.reshape(targets.shape)
