@@ -27,7 +27,7 @@ from ttcov_nb.config import Config
 SHAPE = (3, 5, 7)
 SOLVER_CONFIGS = {
     "dense": Config(),
-    "iterative": Config(max_dense_size=0, conditioning_rtol=1e-10, calibration_rtol=1e-10, pooled_draw_count=1),
+    "iterative": Config(max_dense_size=0, conditioning_rtol=1e-10, calibration_rtol=1e-10, calibration_value_count=1),
 }
 
 

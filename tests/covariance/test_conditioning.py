@@ -92,7 +92,7 @@ def test_preconditioner_is_exact_for_a_scaled_separable_term():
     "config",
     [
         Config(),
-        Config(max_dense_size=0, conditioning_rtol=1e-10, calibration_rtol=1e-10, pooled_draw_count=1),
+        Config(max_dense_size=0, conditioning_rtol=1e-10, calibration_rtol=1e-10, calibration_value_count=1),
     ],
 )
 @pytest.mark.parametrize("noise", [0.0, 0.2])

@@ -53,12 +53,11 @@ class SolverSettings:
     tile_cell_count, neighbor_count
         Approximate conditional variances are computed for tiles of about `tile_cell_count` cells, each from the
         `neighbor_count` observations that have the most weight in interpolating it.
-    pooled_draw_count, calibration_rtol
-        The effect of the other observations on each tile is estimated from this many draws, whose conditional means
-        are solved to `calibration_rtol`.
-    checked_cell_count, checked_std_rtol
-        The standard deviations of this many cells, where that effect is largest, must match exact ones to this
-        relative tolerance.
+    calibration_value_count, calibration_probe_range, calibration_rtol
+        The effect of the other observations on each tile is estimated from ``calibration_value_count / size`` draws,
+        within that range, whose conditional means are solved to `calibration_rtol`.
+    checked_std_rtol
+        As many cells, where that effect is largest, must have standard deviations this near to the exact ones.
     max_exact_variance_size, calibration_draws
         If they do not, up to `max_exact_variance_size` observations are factorized after all. With more, the effect on
         each cell is estimated from `calibration_draws`.
@@ -94,10 +93,10 @@ class SolverSettings:
     quadrature_tolerance: float = 0.03
     tile_cell_count: int = 600
     neighbor_count: int = 1100
-    pooled_draw_count: int = 4
+    calibration_value_count: int = 2**18
+    calibration_probe_range: tuple[int, int] = (5, 24)
     calibration_rtol: float = 1e-3
-    checked_cell_count: int = 4
-    checked_std_rtol: float = 0.15
+    checked_std_rtol: float = 0.17
     max_exact_variance_size: int = 16384
     calibration_draws: int = 300
     trace_box_cell_count: int = 300

@@ -128,16 +128,15 @@ def estimate_local_variances(
             report_progress("Conditional variances", len(results) / len(tiles))
         return np.hstack(results)
 
-    variances, _, differences = krige_tiles(draw(config.pooled_draw_count, config.calibration_rtol))
+    probe_count = int(np.clip(config.calibration_value_count // targets.size, *config.calibration_probe_range))
+    variances, _, differences = krige_tiles(draw(probe_count, config.calibration_rtol))
     shares = differences * invert_nonzero(variances)
     # Each tile's share is shrunk toward the mean of all tiles, with the weight of one full tile.
     share_sums = np.bincount(target_tiles, shares) + shares.mean() * config.tile_cell_count
     pooled_shares = share_sums / (np.bincount(target_tiles) + config.tile_cell_count)
     estimates = variances * np.maximum(1 - pooled_shares[target_tiles], 0)
 
-    ranking = np.argsort(-shares)
-    first_of_each_tile = np.sort(np.unique(target_tiles[ranking], return_index=True)[1])
-    checked = ranking[first_of_each_tile[: config.checked_cell_count]]
+    checked = np.argsort(shares)[-probe_count:]
     exact_stds = np.sqrt(solve_variances(target_cells[checked]))
     if not np.allclose(np.sqrt(estimates[checked]), exact_stds, rtol=config.checked_std_rtol, atol=0):
         if compute_exactly is not None:
