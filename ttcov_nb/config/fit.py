@@ -214,7 +214,7 @@ class FitSettings:
     """Algorithm 1 stops once an iteration changes the train by less than this multiple of its sampling error."""
     root_tolerance: float = 0.05
     """The train's square root is solved to this multiple of that error."""
-    min_augmentation_norm: float = 0.5
+    min_augmentation_norm: float = 0.2
     """The root gains an outer factor for each part of its square above this multiple of that error."""
     max_root_steps: int = 6
     max_root_flops: float = 1e12
