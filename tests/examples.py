@@ -9,10 +9,12 @@ import xarray as xr
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter
 
+from ttcov_nb.config import Config
 from ttcov_nb.fitter import Fitter
 from ttcov_nb.labeled.array_layout import Layout
 
 DIMS = ("variable", "lat", "lon")
+ITERATIVE_CONFIG = Config(max_dense_size=0, conditioning_rtol=1e-10, calibration_rtol=1e-10, calibration_value_count=1)
 
 
 def make_smooth_fields(n, shape=(3, 8, 9), seed=0):

@@ -145,12 +145,12 @@ def test_notebook_runs(path, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_alarm_recipe_keeps_its_rate_on_samples_with_gaps():
+def test_documented_alarm_keeps_its_rate_on_samples_with_gaps():
     (code,) = (code for _, code in read_code_blocks(ROOT / "docs/recipes.md") if "def raises_alarm" in code)
-    recipe = {"np": np}
-    exec(code.partition("\nsample =")[0], recipe)
+    namespace = {"np": np}
+    exec(code.partition("\nsample =")[0], namespace)
     samples = make_local_fields(1000, (1, 7, 8)) * np.exp(0.2 * np.random.default_rng(0).normal(size=(1000, 1, 1, 1)))
     model = tt.fit(samples[:60])
     cloudy = add_clouds(samples[500:], 0.5)
-    alarms = [recipe["raises_alarm"](model, sample, samples[60:500]) for sample in cloudy]
+    alarms = [namespace["raises_alarm"](model, sample, samples[60:500]) for sample in cloudy]
     assert np.mean(alarms) == pytest.approx(0.05, abs=0.025)

@@ -10,6 +10,7 @@ import scipy.sparse
 import xarray as xr
 from examples import (
     DIMS,
+    ITERATIVE_CONFIG,
     add_gaps,
     fit_with_config,
     make_canceling_fields,
@@ -29,7 +30,7 @@ from ttcov_nb.config import Config
 SHAPE = (2, 7, 8)
 SOLVER_CONFIGS = {
     "dense": Config(),
-    "iterative": Config(max_dense_size=0, conditioning_rtol=1e-10, calibration_rtol=1e-10, calibration_value_count=1),
+    "iterative": ITERATIVE_CONFIG,
 }
 
 

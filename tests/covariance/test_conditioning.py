@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import reference
 import scipy.sparse
-from examples import add_gaps, fit_with_config, make_local_fields, make_smooth_fields
+from examples import ITERATIVE_CONFIG, add_gaps, fit_with_config, make_local_fields, make_smooth_fields
 from numpy.testing import assert_allclose
 from scipy.ndimage import gaussian_filter
 from scipy.stats import multivariate_normal
@@ -92,7 +92,7 @@ def test_preconditioner_is_exact_for_a_scaled_separable_term():
     "config",
     [
         Config(),
-        Config(max_dense_size=0, conditioning_rtol=1e-10, calibration_rtol=1e-10, calibration_value_count=1),
+        ITERATIVE_CONFIG,
     ],
 )
 @pytest.mark.parametrize("noise", [0.0, 0.2])
